@@ -1,0 +1,1 @@
+"""Problems with known answers, shared by the benchmarks and the tests."""

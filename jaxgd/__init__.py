@@ -1,0 +1,59 @@
+"""Batch, stochastic and mini-batch gradient descent on any JAX loss, in one compiled call."""
+
+import importlib
+from typing import Any
+
+from jaxgd import diagnostics, losses, stop
+from jaxgd._driver.callbacks import Snapshot
+from jaxgd._driver.saving import load
+from jaxgd._engine.state import Status
+from jaxgd._history import History
+from jaxgd._minimize import maximize, minimize
+from jaxgd._options import (
+    Callback,
+    Checkpoint,
+    Constraints,
+    Extras,
+    Validation,
+    by_epoch,
+    per_example,
+)
+from jaxgd._parts.sparse import SparseRows
+from jaxgd._result import Result
+from jaxgd._sweep import SweepResult, sweep
+from jaxgd._textbook import gradient_descent
+from jaxgd._version import __version__
+from jaxgd._warnings import ConvergenceWarning
+
+__all__ = [
+    "Callback",
+    "Checkpoint",
+    "Constraints",
+    "ConvergenceWarning",
+    "Extras",
+    "History",
+    "Result",
+    "Snapshot",
+    "SparseRows",
+    "Status",
+    "SweepResult",
+    "Validation",
+    "__version__",
+    "by_epoch",
+    "diagnostics",
+    "gradient_descent",
+    "load",
+    "losses",
+    "maximize",
+    "minimize",
+    "per_example",
+    "stop",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """`estimators` and `plot` need extras, so they load on first use."""
+    if name in ("estimators", "plot"):
+        return importlib.import_module(f"jaxgd.{name}")
+    raise AttributeError(f"module 'jaxgd' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The host side of a run: segments, progress, callbacks and checkpoints."""

@@ -1,0 +1,111 @@
+"""Recognises the problem that a checkpoint was made for, in another process or release."""
+
+import hashlib
+import re
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxgd._driver.run import Run
+from jaxgd._engine.loop import advance
+from jaxgd._inputs.source import Source
+from jaxgd._staging.traced import Traced
+from jaxgd._trees import Tree, is_key, norm
+from jaxgd._version import __version__
+
+_TRIAL_STEPS = 2
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(leaf, tiled=True)
+    return np.asarray(leaf)
+
+
+def identify(run: Run) -> dict[str, Any]:
+    """Of a run that has not yet begun."""
+    problem, state, prepared = run.problem, run.state, run.prepared
+    batching = problem.batching
+    until = state.clock.step + np.int32(_TRIAL_STEPS)
+    trial = advance(
+        problem, state._replace(status=np.asarray(state.status)), np.int32(until), np.int32(0)
+    )
+    moved = norm([new - old for new, old in zip(trial.params, state.params)])
+    software = [jax.__version__, optax.__version__, __version__]
+    return {
+        "always": {
+            "parameters": [
+                [slot.name for slot in prepared.layout.trained],
+                _digest((state.params, prepared.layout.held)),
+            ],
+            "data": list(map(_data_digest, prepared.sources)),
+            "seed": on_host(state.seed).tolist(),
+            "batching": [batching.size, batching.shuffle, batching.drop_last],
+            "direction": problem.settings.sign,
+        },
+        # The text of a traced function is comparable only under the same software.
+        "software": [
+            *software,
+            prepared.placement.platform,
+            problem.rows.__class__.__name__,
+            str(prepared.placement.mesh),
+        ],
+        "programs": {
+            "loss": _program_digest((problem.objective, problem.evaluation)),
+            "optimizer": _program_digest(problem.method),
+            "constraints": _program_digest(problem.limits),
+        },
+        "trial": [float(trial.tally.first_loss), float(moved)],
+    }
+
+
+def first_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    groups = ["always"] + ["programs"] * (saved["software"] == current["software"])
+    for group in groups:
+        for name, value in saved[group].items():
+            if current[group][name] != value:
+                return name
+    comparable = None not in current["always"]["data"]  # a loader may shuffle by itself
+    close = np.isclose(saved["trial"], current["trial"], rtol=1e-3, atol=0, equal_nan=True)
+    return None if close.all() or not comparable else "loss or optimizer" if close[0] else "loss"
+
+
+def _digest(tree: Tree) -> str:
+    digest = hashlib.sha256()
+    for array in map(on_host, jax.tree.leaves(tree)):
+        digest.update(f"{array.dtype.name}{array.shape}".encode())
+        digest.update(array.ravel().view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _program_digest(tree: Tree) -> str:
+    traces = [
+        node
+        for node in jax.tree.leaves(tree, is_leaf=lambda n: isinstance(n, Traced))
+        if isinstance(node, Traced)
+    ]
+    text = re.sub(
+        r"0x[0-9a-f]+|\S*\.py\S*", "", "".join(str(node.program.jaxpr) for node in traces)
+    )
+    return _digest((np.frombuffer(text.encode(), np.uint8), tree))
+
+
+def _data_digest(source: Source) -> str | None:
+    dataset = source.dataset
+    if source.loader is not None:
+        return None
+    if not source.is_streamed:
+        return _digest(list(map(_as_used, dataset.leaves)))
+    starts = np.linspace(0, max(0, dataset.rows - 64), 256).astype(int).tolist()
+    samples = [np.asarray(leaf[start : start + 64]) for leaf in dataset.leaves for start in starts]
+    return _digest((np.int64(dataset.rows), list(map(_as_used, samples))))
+
+
+def _as_used(leaf: Any) -> np.ndarray:
+    array = on_host(leaf)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

@@ -1,0 +1,243 @@
+"""Saves a run as it goes, picks it up again, and loads its result."""
+
+import collections
+import dataclasses
+import numbers
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._driver.identity import first_difference, identify, on_host
+from jaxgd._driver.run import Hook, Run
+from jaxgd._driver.store import Saved, Store
+from jaxgd._engine.diagnosis import Diagnosis
+from jaxgd._engine.finish import Outcome
+from jaxgd._engine.state import RUNNING, Clock, Status
+from jaxgd._messages import Notes
+from jaxgd._options import Checkpoint
+from jaxgd._parts.layout import Constant, Layout, Trained
+from jaxgd._parts.step import reported
+from jaxgd._result import Record, Result
+from jaxgd._trees import Tree, is_key
+
+_DEFAULT_SECONDS, _LARGEST_SHARE = 10.0, 0.03
+
+
+def checked_checkpoint(checkpoint: Any) -> Checkpoint | None:
+    if isinstance(checkpoint, str | os.PathLike):
+        checkpoint = Checkpoint(checkpoint)
+    if checkpoint is None:
+        return None
+    if not isinstance(checkpoint, Checkpoint):
+        raise TypeError(f"checkpoint must be a path or a jaxgd.Checkpoint, but is {checkpoint!r}.")
+    seconds = checkpoint.seconds
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) >= 0):
+        raise ValueError(f"A checkpoint's seconds must be a number from 0 up, but is {seconds!r}.")
+    return checkpoint
+
+
+class Saving(Hook):
+    def __init__(self, checkpoint: Checkpoint, run: Run, notes: Notes) -> None:
+        self._store, self._seconds = Store(checkpoint.directory), checkpoint.seconds
+        self._run, self._notes = run, notes
+        self._signal, self._handlers = 0, {}  # type: ignore[var-annotated]
+        saved = self._store.newest()
+        self._identity = identify(run)
+        self._finished_at = None
+        if saved is not None:
+            self._restore(saved)
+        elif not os.access(_nearest_existing(self._store.directory), os.W_OK):
+            raise PermissionError(f"Cannot write checkpoints to {self._store.directory}.")
+        run.agreed(0)  # nobody writes until everybody has read
+        self._schedule(0)
+
+    def _restore(self, saved: Saved) -> None:
+        run = self._run
+        stored = {name: array for name, array in saved.arrays.items() if name.startswith("state/")}
+        fresh = _named("state", run.state)
+        outline = lambda arrays: {
+            n: (a.dtype, a.shape) for n, a in arrays.items() if "rule_memory" not in n
+        }
+        difference = first_difference(saved.header["identity"], self._identity)
+        if difference or outline(stored) != outline(fresh):
+            raise ValueError(
+                f"{self._store.directory} holds a run that differs in its"
+                f" {difference or 'optimizer, path, aux or validation'}. It is untouched; give"
+                " this call a directory of its own."
+            )
+        leaves = [
+            _placed_like(stored.get(name, fresh[name]), like)
+            for name, like in zip(fresh, jax.tree.leaves(run.state))
+        ]
+        run.state = jax.tree.unflatten(jax.tree.structure(run.state), leaves)
+        if run.problem.tolerance is None and run.state.status == Status.CONVERGED:
+            run.state = run.state.with_status(True, RUNNING)
+        run.metrics = {
+            name: (list(at), list(values)) for name, (at, values) in _metrics(saved).items()
+        }
+        self._finished_at = run.clock.step if saved.header["finished"] else None
+
+    def __enter__(self) -> "Saving":
+        # Signals wait for the segment's end, so that none can land in the middle of a save.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._handlers[number] = signal.signal(number, self._note_signal)
+        return self
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        if self._signal == number == signal.SIGINT:  # a second Ctrl-C will not wait
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def after_segment(self, run: Run) -> None:
+        signalled = -run.agreed(-self._signal)
+        if signalled or run.agreed(time.perf_counter() >= self._due):
+            self.save(None)
+        if signalled:
+            self._signal = signalled
+            self.__exit__()
+            self.__enter__()  # the user's own handler may have returned
+
+    def __exit__(self, *error: Any) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+        number, self._signal = self._signal, 0
+        if error and error[0] is KeyboardInterrupt and not number and self._unsaved:
+            self.save(None)
+        if number:
+            signal.raise_signal(number)
+
+    @property
+    def _unsaved(self) -> bool:
+        return self._run.clock.step != self._saved_at
+
+    def save(self, record: Record | None) -> None:
+        """With `record`, the run has ended."""
+        run, began = self._run, time.perf_counter()
+        if self._finished_at == run.clock.step:
+            return
+        state, layout = run.state, run.prepared.layout
+        if record is None:
+            params = reported(state.params, state.optimizer, run.problem.limits)
+            unmeasured = np.full((), np.nan, state.tally.first_loss.dtype)
+            outcome = Outcome(
+                params, state.model, unmeasured, np.int32(Status.BUDGET), state.tally.first_loss
+            )  # type: ignore[arg-type]
+        else:
+            outcome = record.outcome
+        arrays = (
+            _named("state", state)
+            | _named("outcome", outcome)
+            | _named("diagnosis", Diagnosis() if record is None else record.diagnosis)
+            | _named("metrics", list(run.recorded_metrics().values()))
+        )
+        header = {
+            "identity": self._identity,
+            "finished": record is not None,
+            "notes": dataclasses.asdict(self._notes),
+            "trained": [
+                (slot.name, np.dtype(slot.dtype).name, slot.positive) for slot in layout.trained
+            ],
+            "metrics": list(run.metrics),
+        }
+        if jax.process_index() == 0 or run.prepared.placement.mesh is None:
+            self._store.write(Saved(header, arrays))
+        run.agreed(0)
+        self._schedule(time.perf_counter() - began)
+
+    def _schedule(self, last_took: float) -> None:
+        automatic = max(_DEFAULT_SECONDS, last_took / _LARGEST_SHARE)
+        self._due = time.perf_counter() + (automatic if self._seconds is None else self._seconds)
+        self._saved_at = self._run.clock.step
+
+
+def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
+    """The result saved in a checkpoint directory, without running anything.
+
+    Args:
+        directory: What was given as `checkpoint=`.
+        like: Parameters of the same structure, which supply that structure and any leaves that
+            were not trained. Without it, `params` is a dictionary from each leaf's name to its
+            array. The model state and `history.aux` always come as such dictionaries.
+
+    Returns:
+        The result. If the run had not ended, its status is `BUDGET` and its loss is NaN.
+    """
+    if (saved := Store(directory).newest()) is None:
+        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
+    trained = [
+        Trained(name, np.dtype(dtype), positive)
+        for name, dtype, positive in saved.header["trained"]
+    ]
+
+    def below(prefix: str) -> Any:
+        found = {
+            n.removeprefix(prefix + "/"): a
+            for n, a in saved.arrays.items()
+            if n.startswith(prefix + "/")
+        }
+        return saved.arrays.get(prefix, found or None)
+
+    scalars = {name: below(f"outcome/{name}") for name in ("loss", "status", "first_loss")}
+    outcome = Outcome(list(below("outcome/params").values()), below("outcome/model"), **scalars)
+    history = {
+        name: below(f"state/history/{name}") for name in ("scalars", "aux", "validation", "params")
+    }
+    history["params"] = history["params"] and list(history["params"].values())
+    record = Record(
+        _layout(trained, outcome.params, like),
+        outcome,
+        Clock(**below("state/clock")),
+        below("state/recorded"),
+        history,
+        Diagnosis(**below("diagnosis")),
+        _metrics(saved),
+        None,
+    )
+    notes = saved.header["notes"]
+    return Result(record, Notes(**notes | {"data_names": tuple(notes["data_names"])}))
+
+
+def _layout(trained: list[Trained], params: list[np.ndarray], like: Tree) -> Layout:
+    if like is None:
+        names = collections.OrderedDict.fromkeys((slot.name for slot in trained), 0)
+        return Layout([], tuple(trained), jax.tree.structure(names))
+    by_name = {slot.name: (slot, leaf.shape) for slot, leaf in zip(trained, params)}
+    located, structure = jax.tree.flatten_with_path(like)
+    names = ["params" + jax.tree_util.keystr(path) for path, _ in located]
+    found = {name: np.shape(leaf) for name, (_, leaf) in zip(names, located) if name in by_name}
+    if found != (expected := {name: shape for name, (_, shape) in by_name.items()}):
+        raise ValueError(f"like has the trained leaves {found}, but the checkpoint has {expected}.")
+    slots = [
+        by_name[name][0] if name in by_name else Constant(leaf)
+        for name, (_, leaf) in zip(names, located)
+    ]
+    return Layout([], tuple(slots), structure)
+
+
+def _named(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
+    name = lambda path: f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
+    return {name(path): on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _metrics(saved: Saved) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    return {
+        name: (saved.arrays[f"metrics/{at}/0"], saved.arrays[f"metrics/{at}/1"])
+        for at, name in enumerate(saved.header["metrics"])
+    }
+
+
+def _placed_like(array: np.ndarray, like: Any) -> Any:
+    if is_key(like):
+        array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))  # type: ignore[assignment]
+    return jax.device_put(array, like.sharding if like.committed else None)
+
+
+def _nearest_existing(path: Any) -> Any:
+    return next(place for place in (path, *path.parents) if place.exists())

@@ -1,0 +1,80 @@
+"""Data that comes as an iterable of batches, such as a Grain or PyTorch loader."""
+
+import inspect
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._inputs.data import Dataset, read_data
+from jaxgd._trees import Leaves
+
+
+def is_loader(data: Any, loss: Callable[..., Any]) -> bool:
+    if isinstance(data, list) and data and isinstance(data[0], tuple):
+        # A list is one argument, unless the loss plainly wants its tuples spread.
+        required = [p for p in inspect.signature(loss).parameters.values() if p.default is p.empty]
+        return sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in required) == 1 + len(data[0]) > 2
+    is_array = any(hasattr(data, name) for name in ("shape", "__array__"))
+    is_leaf = jax.tree_util.all_leaves([data]) and not isinstance(data, range | str | bytes)
+    return is_leaf and not is_array and isinstance(data, Iterable)
+
+
+class Loader:
+    """Reads the batches once to learn their number and shape, as a compiled loop needs them."""
+
+    def __init__(self, batches: Iterable[Any], epochs: int | None, max_steps: int | None) -> None:
+        self.one_shot = isinstance(batches, Iterator)
+        if self.one_shot and (epochs or 1) > 1:
+            raise _used_up(f"epochs={epochs}")
+        self._batches, self._most = batches, max_steps
+        self._first: Dataset | None = None
+        spools: list[Any] = []
+        rows = count = 0
+        for leaves in self.batches():
+            rows, count = rows + len(leaves[0]), count + 1
+            if self.one_shot:  # kept in a temporary file, to measure the final loss
+                spools = spools or [tempfile.TemporaryFile() for _ in leaves]  # noqa: SIM115
+                for leaf, spool in zip(leaves, spools):
+                    spool.write(leaf.tobytes())
+        if (first := self._first) is None:
+            raise ValueError("data yielded no batches. A generator can be read only once.")
+        if self.one_shot and epochs is None and count < (max_steps or 0):
+            raise _used_up(f"max_steps={max_steps}, after its {count} batches,")
+
+        self.batch_size = first.rows
+        shapes = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in first.leaves]
+        self.dataset = Dataset(
+            [_mapped(spool, shape) for spool, shape in zip(spools, shapes)] or shapes,
+            first.structure,
+            first.names,
+            rows,
+        )
+
+    def batches(self) -> Iterator[Leaves]:
+        for number, batch in enumerate(itertools.islice(self._batches, self._most)):
+            is_arguments = isinstance(batch, list) and all(getattr(x, "shape", ()) for x in batch)
+            dataset = read_data(tuple(batch) if is_arguments else batch, f"batch {number} of data")
+            first = self._first = self._first or dataset
+            if dataset.shapes(None) != first.shapes(None):
+                raise ValueError(
+                    f"Rows of batch {number} of data are {dataset.shapes(None)}, but those of the"
+                    f" first are {first.shapes(None)}. Give every batch the same shapes and dtypes."
+                )
+            yield [np.asarray(leaf, like.dtype) for leaf, like in zip(dataset.leaves, first.leaves)]
+
+
+def _mapped(spool: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    with spool:
+        spool.flush()
+        return np.memmap(spool, like.dtype, "r", shape=like.shape)
+
+
+def _used_up(budget: str) -> ValueError:
+    return ValueError(
+        f"data is an iterator, which can be read only once, but {budget} needs a second pass."
+        " Give an object that can be iterated again, such as a data loader."
+    )

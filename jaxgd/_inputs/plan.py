@@ -1,0 +1,51 @@
+"""Choices that affect only speed and memory, made from shapes and estimated cost."""
+
+from typing import NamedTuple
+
+from jaxgd._parts.rows import Chunking
+
+KB, MB = 2**10, 2**20
+
+
+class RowCost(NamedTuple):
+    data_bytes: int
+    working_bytes: float  # of the largest intermediate value
+    flops: float
+
+
+def block_length(steps: int, batch_size: int, row_bytes: int, platform: str, streamed: bool) -> int:
+    """Batches to gather at once: enough to overlap the reads, few enough to stay in cache."""
+    if streamed:
+        rows = 8 * MB // max(row_bytes, 16)
+    elif platform == "cpu":
+        rows = min(8192, 2 * MB // max(row_bytes, 1))
+    else:
+        rows = min(2**16, 32 * MB // max(row_bytes, 1))
+    blocks = -(-steps // max(1, rows // batch_size))
+    return -(-steps // blocks)
+
+
+def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
+    """For a loss whose rows are independent."""
+    per_row = int(cost.data_bytes + cost.working_bytes)
+    if platform != "cpu":
+        return Chunking(max(256, 1024 * MB // per_row))
+    # The gradient reads its rows twice. If that is what it waits for, make the second a cache hit.
+    bound_by_reading = cost.flops <= 4 * cost.data_bytes and rows * cost.data_bytes >= 64 * MB
+    if bound_by_reading and cost.data_bytes <= 32 * KB:
+        return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
+    return Chunking(max(256, 32 * MB // per_row))
+
+
+def streamed_chunk(batch_size: int, cost: RowCost) -> int:
+    return max(batch_size, 8 * MB // int(cost.data_bytes + cost.working_bytes + 1), 1)
+
+
+def belongs_on_host(step_flops: float) -> bool:
+    """A step this small ends on a CPU before a GPU has launched its kernels."""
+    return step_flops <= 4000
+
+
+def unrolling(platform: str, steps: int, step_flops: float) -> int:
+    """A GPU loop waits for the host on each trip. Unrolling takes seconds, so it must be earned."""
+    return 16 if platform != "cpu" and steps >= 50_000 and step_flops <= 1e8 else 1

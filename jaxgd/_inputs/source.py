@@ -1,0 +1,56 @@
+"""From the `data` argument to rows that the loop can read, and how an epoch is cut."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgd._inputs.data import Dataset, read_data, with_weights
+from jaxgd._inputs.loader import Loader, is_loader
+from jaxgd._inputs.placement import Placement
+from jaxgd._inputs.readers import ArrayReader, LoaderReader
+from jaxgd._parts.rows import Resident, Rows
+from jaxgd._parts.streamed import Feed, Streamed
+
+
+@dataclasses.dataclass
+class Source:
+    dataset: Dataset
+    loader: Loader | None = None
+    feed: Feed | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.dataset.on_disk
+
+    def rows(self, placement: Placement, split: bool) -> Rows:
+        dataset = self.dataset
+        if not self.is_streamed:
+            leaves = placement.put_rows(dataset.leaves, split) if dataset.leaves else []
+            return Resident(leaves, placement.mesh)
+        if placement.mesh is not None:
+            raise ValueError(
+                "Data on disk or from a loader runs on one device, but device= names several."
+            )
+        reads_loader = self.loader is not None and not self.loader.one_shot
+        reader = LoaderReader(self.loader) if self.loader and reads_loader else ArrayReader(dataset)
+        self.feed = Feed(reader, dataset.rows)
+        return Streamed(np.int32(self.feed.handle), dataset.rows, tuple(dataset.shapes(None)))
+
+
+def open_source(
+    data: Any,
+    loss: Callable[..., Any],
+    label: str = "data",
+    weights: Any = None,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+) -> Source:
+    if not is_loader(data, loss):
+        dataset = read_data(data, label)
+        return Source(dataset if weights is None else with_weights(dataset, weights))
+    if weights is not None:
+        raise ValueError("weights cannot be matched to a loader's rows. Put them in its batches.")
+    loader = Loader(data, epochs, max_steps)
+    return Source(loader.dataset, loader)

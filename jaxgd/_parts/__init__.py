@@ -1,0 +1,1 @@
+"""The pure pieces that the loop is assembled from."""

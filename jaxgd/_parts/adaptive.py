@@ -1,0 +1,74 @@
+"""The method used for a stochastic loss when the user names none.
+
+Each parameter steps by a share of the furthest it has been from its start, in the direction that
+Adam would take. Steps therefore grow from tiny to the problem's own scale within tens of steps, and
+shrink as 1/sqrt(t) once the parameter stops travelling. The reported point is a running average,
+which does the work of a decay without needing to know the budget.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._parts.limits import Limits
+from jaxgd._parts.objective import Loss
+from jaxgd._trees import Leaves, Tree, pytree
+
+
+class AdaptiveState(NamedTuple):
+    count: jax.Array
+    boldness: jax.Array  # halved when a step leaves the loss's domain
+    origin: Leaves
+    reach: Leaves
+    momentum: Leaves
+    power: Leaves
+    average: Leaves
+
+
+@pytree
+class Adaptive:
+    def init(self, params: Leaves, loss: Loss) -> AdaptiveState:
+        power = [jnp.zeros_like(leaf.real) for leaf in params]
+        reach = [zero + 1e-6 + 1e-3 * jnp.abs(leaf).mean() for zero, leaf in zip(power, params)]
+        momentum = list(map(jnp.zeros_like, params))
+        return AdaptiveState(jnp.int32(0), jnp.float32(1), params, reach, momentum, power, params)
+
+    def rate(self, step: jax.Array, state: Tree) -> None:
+        return None
+
+    def update(
+        self, gradient: Leaves, state: Tree, params: Leaves, value: Any, loss: Loss, limits: Limits
+    ) -> tuple[Leaves, Tree]:
+        usable = jnp.isfinite(value)
+        count = state.count + 1
+        t = count.astype(jnp.float32)
+        boldness = jnp.where(usable, jnp.minimum(1.01 * state.boldness, 1), state.boldness / 2)
+        share = boldness * jnp.minimum(1.5 * jax.lax.rsqrt(t), 1)
+        regions = limits.regions(params, gradient) if limits.is_box else [None] * len(params)
+
+        def leaf_update(
+            x: Any,
+            g: Any,
+            region: Any,
+            origin: Any,
+            reach: Any,
+            momentum: Any,
+            power: Any,
+            average: Any,
+        ) -> tuple:
+            g = jnp.where(usable, g if region is None else region.slope, 0)
+            momentum += (g - momentum) * jnp.maximum(0.5, 1 / t)
+            power += (jnp.real(g * jnp.conj(g)) - power) * jnp.maximum(0.01, 1 / t)
+            # Gradients are taken midway between the lead point and its average.
+            lead = 2 * x - average
+            reach = jnp.maximum(reach, jnp.abs(lead - origin))
+            lead -= share * reach * momentum * jax.lax.rsqrt(power + 1e-36)
+            lead = lead if region is None else jnp.clip(lead, region.lower, region.upper)
+            lead = jnp.where(usable, lead, average)
+            # An average would blur the exact zeros of an L1 penalty.
+            average = average + (lead - average) * 9 / (t + 8) if limits.l1 is None else lead
+            return (lead + average) / 2 - x, reach, momentum, power, average
+
+        updates, *moments = map(list, zip(*map(leaf_update, params, gradient, regions, *state[2:])))
+        return updates, AdaptiveState(count, boldness, state.origin, *moments)

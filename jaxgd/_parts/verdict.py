@@ -1,0 +1,172 @@
+"""Decides whether a point is a minimum. docs/verdicts.md gives the reasoning."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._parts.landscape import Landscape
+from jaxgd._parts.prediction import local_model
+from jaxgd._parts.shuffle import random_signs
+from jaxgd._trees import select
+
+
+class Circumstances(NamedTuple):
+    start: jax.Array
+    achieved: jax.Array  # how far the loss has fallen in this run
+    stuck: jax.Array  # the loss has not moved for a long time
+    tolerance: jax.Array
+    resolution: jax.Array  # the relative spacing of each parameter, as the loss receives it
+
+
+class Finding(NamedTuple):
+    is_minimum: jax.Array
+    found_lower: jax.Array
+    lower: jax.Array
+
+
+def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
+    eps = landscape.eps
+    tight = jnp.maximum(jnp.maximum(2 * run.resolution, 1e-12), run.tolerance)
+    loose = jnp.maximum(tight, eps**0.55)
+    value, gradient = landscape.value_and_gradient(x)
+    region = landscape.region(x, gradient)
+    model = local_model(landscape, x, value, region)
+    scale, curved = model.scale, region.free & ~model.flat
+
+    # Nothing is ever relatively close to zero, so a vanishing parameter is tried at zero itself.
+    reach = scale * jnp.max(jnp.where(curved, jnp.abs(run.start) / scale, 0))
+    vanishing = curved & (jnp.abs(x) <= tight * jnp.minimum(reach, 1))
+    at_zero = jnp.clip(jnp.where(vanishing, 0, x), region.lower, region.upper)
+    nudge = jnp.minimum(4 * eps * scale * jnp.sqrt(jnp.abs(value)), loose * _at_least_one(x))
+    nudge = jnp.where(curved, 4 * run.resolution * jnp.abs(x) + nudge, 0)
+    noise = _rounding_noise(landscape, x, value, gradient, nudge, at_zero)
+    at_zero_too = vanishing & (noise.slope_at_zero == 0)
+    slope = jnp.where(at_zero_too, 0, region.slope)
+
+    size = jnp.where(curved, x / scale, 0)
+    negligible = noise.value + eps * jnp.abs(value) + jnp.sum((tight * size) ** 2) / 2
+    tolerable = jnp.minimum(jnp.sum((loose * size) ** 2), eps * run.achieved)
+    tolerable = jnp.maximum(negligible, jnp.where(run.stuck, tolerable, 0))
+    prediction = model.predict(slope, negligible, tolerable)
+
+    # A constant added to the loss makes any gain negligible, so the parameters must be close too.
+    quiet = jnp.abs(slope) <= 4 * noise.gradient
+    close = jnp.abs(scale * slope) * scale <= loose * _at_least_one(x)
+    closer = jnp.where(run.stuck, loose, jnp.maximum(tight, loose / 10))
+    jointly_close = prediction.clear_gain <= jnp.sum((closer * size) ** 2)
+    predicted_minimum = (
+        (prediction.gain <= tolerable)
+        & (jointly_close | quiet.all())
+        & jnp.where(model.flat, slope == 0, close | quiet).all()
+        & (prediction.least_curvature > -1e-2)
+    )
+
+    # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
+    extent = jnp.maximum(jnp.abs(x), jnp.abs(run.start))
+    signs = random_signs(0, x.shape, x.dtype)
+    directions = jnp.stack(
+        [scale * prediction.softest, x, model.flat * jnp.where(x == 0, signs, x)]
+    )
+    margin = 4 * tolerable + 16 * eps * jnp.abs(value)
+    extent = jnp.where(extent > 0, extent, jnp.maximum(1, scale * jnp.linalg.norm(size)))
+    walks = _walk(landscape, x, value, margin, scale, extent, jnp.where(region.free, directions, 0))
+    plateau = ((walks.rise[1:].min(1) <= margin) & (walks.rise[1:].max(1) > 64 * margin)).any()
+    featureless = model.flat.any() & ~curved.any() & (walks.rise[2] <= margin).any()
+
+    found_lower = walks.lowest_value < value - margin
+    is_minimum = predicted_minimum & jnp.isfinite(value) & ~(found_lower | plateau | featureless)
+    return Finding(is_minimum, found_lower, walks.lowest)
+
+
+def _at_least_one(x: jax.Array) -> jax.Array:
+    # The one absolute size here. It only ever adds a condition, so units cannot make it lie.
+    return jnp.maximum(jnp.abs(x), 1)
+
+
+class _Noise(NamedTuple):
+    value: jax.Array
+    gradient: jax.Array
+    slope_at_zero: jax.Array
+
+
+def _rounding_noise(
+    landscape: Landscape,
+    x: jax.Array,
+    value: jax.Array,
+    gradient: jax.Array,
+    nudge: jax.Array,
+    at_zero: jax.Array,
+) -> _Noise:
+    """How much the loss and gradient change over moves too small to matter."""
+    region = landscape.region(x, gradient)
+
+    def sample(number: jax.Array, noise: _Noise) -> _Noise:
+        nudged = x + nudge * random_signs(number // 2, x.shape, x.dtype) * (1 - 2 * (number % 2))
+        point = jnp.where(number < 4, jnp.clip(nudged, region.lower, region.upper), at_zero)
+        new_value, new_gradient = landscape.value_and_gradient(point)
+        finite = lambda change: jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
+        noisier = noise._replace(
+            value=jnp.maximum(noise.value, finite(new_value - value)),
+            gradient=jnp.maximum(noise.gradient, finite(new_gradient - gradient)),
+        )
+        slope = landscape.region(point, new_gradient).slope
+        return select(number < 4, noisier, noise._replace(slope_at_zero=slope))
+
+    start = _Noise(jnp.zeros_like(value), jnp.zeros_like(x), region.slope)
+    return jax.lax.fori_loop(0, 4 + (at_zero != x).any(), sample, start)
+
+
+class _Walks(NamedTuple):
+    rise: jax.Array  # where each walk ended, by direction and sense
+    lowest_value: jax.Array
+    lowest: jax.Array
+
+
+def _walk(
+    landscape: Landscape,
+    x: jax.Array,
+    value: jax.Array,
+    margin: jax.Array,
+    scale: jax.Array,
+    extent: jax.Array,
+    directions: jax.Array,
+) -> _Walks:
+    """Goes both ways along each direction in growing strides, until the loss rises.
+
+    It crosses no ridge, so a lower point that it finds is in the same basin.
+    """
+
+    def walk(best: tuple[jax.Array, jax.Array], direction: jax.Array) -> tuple[tuple, jax.Array]:
+        span = jnp.max(jnp.abs(direction) / extent)
+        direction /= jnp.where(span > 0, span, 1)
+        noticeable = 16 * jnp.sqrt(margin) / jnp.linalg.norm(direction / scale)
+        # Powers of two, so that a walk inwards visits zero exactly.
+        stride = 2 ** jnp.floor(
+            jnp.log2(jnp.clip(jnp.nan_to_num(noticeable), landscape.eps, 2**-6))
+        )
+
+        def onwards(carry: tuple) -> tuple:
+            stride, _, best = carry
+            point = landscape.feasible(x + stride * direction)
+            height = landscape.value(point)
+            rise = jnp.where(jnp.isnan(height), jnp.inf, height - value)
+            if landscape.limits.constrains:  # a wall is as good as a rise
+                blocked = jnp.abs(point - x - stride * direction) > stride * extent / 2
+                rise = jnp.where(blocked.any() & (stride >= 1), jnp.inf, rise)
+            better = (height < best[0]) & jnp.isfinite(height)
+            return (
+                stride * jnp.where(stride < 2**-3, 8, 2),
+                rise,
+                select(better, (height, point), best),
+            )
+
+        unfinished = lambda carry: (span > 0) & (carry[0] <= 8) & (carry[1] <= 64 * margin)
+        _, rise, best = jax.lax.while_loop(
+            unfinished, onwards, (stride, jnp.zeros_like(value), best)
+        )
+        return best, rise
+
+    both_ways = jnp.stack([directions, -directions], 1).reshape(-1, len(x))
+    (lowest_value, lowest), rise = jax.lax.scan(walk, (value, x), both_ways)
+    return _Walks(rise.reshape(-1, 2), lowest_value, lowest)

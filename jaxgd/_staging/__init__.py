@@ -1,0 +1,1 @@
+"""Turns Python functions into values that can key a cache of compiled programs."""

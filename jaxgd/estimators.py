@@ -1,0 +1,307 @@
+"""Linear and logistic regression for scikit-learn, fitted by [`minimize`][jaxgd.minimize].
+
+Columns are standardised internally; coefficients and penalties are in the user's own units.
+"""
+
+import dataclasses
+import numbers
+import warnings
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd import losses, stop
+from jaxgd._engine.state import Status
+from jaxgd._inputs.placement import converted
+from jaxgd._minimize import minimize
+from jaxgd._optional import require
+from jaxgd._options import Constraints, Extras, per_example
+from jaxgd._warnings import ConvergenceWarning, outside_level
+
+require("sklearn", "scikit-learn", "sklearn")
+
+from scipy import sparse, special  # noqa: E402
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils import (
+    check_array,
+    check_consistent_length,
+    check_random_state,
+    compute_class_weight,
+)  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["GDClassifier", "GDRegressor"]
+
+_TABLE: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+_SAMPLED_ROWS = 10_000
+_SEPARATED = 1e-6  # a log loss this low means that there is no minimum to find
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scaling:
+    """It sets only the conditioning, never the answer, so a sample of the rows is enough."""
+
+    centre: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def of(cls, table: Any, weights: np.ndarray | None, centred: bool, l2: float = 0) -> "_Scaling":
+        rows = np.arange(table.shape[0]) if weights is None else np.flatnonzero(weights)
+        if sparse.issparse(table):
+            centre = np.zeros(table.shape[1])
+            shares = np.ones(table.shape[0]) if weights is None else weights
+            variance = shares @ table.astype(float).power(2) / shares.sum()
+        else:
+            if len(rows) > _SAMPLED_ROWS:
+                rows = np.random.default_rng(0).choice(rows, _SAMPLED_ROWS, replace=False)
+            sample = table[rows].astype(float)
+            mean = lambda values: np.average(values, 0, None if weights is None else weights[rows])
+            centre = (sample[0] + mean(sample - sample[0])) * centred  # exact for a constant
+            variance = mean((sample - centre) ** 2)
+        return cls(centre, np.where(variance > 0, np.sqrt(variance + l2), 1.0))
+
+    def apply(self, table: Any, dtype: Any) -> Any:
+        if sparse.issparse(table):
+            return (table @ sparse.diags_array(1 / self.spread)).astype(dtype)
+        return converted(table, dtype, lambda rows: (rows - self.centre) / self.spread)
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class _LinearModel(BaseEstimator):
+    batch_size: int | None = None
+    learning_rate: Any = None
+    optimizer: Any = None
+    epochs: int | None = None
+    l1: float = 0.0
+    l2: float = 0.0
+    fit_intercept: bool = True
+    shuffle: bool = True
+    random_state: Any = 0
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _begin(self, X: Any, weights: np.ndarray | None, outputs: tuple[int, ...]) -> None:
+        for name in ("l1", "l2"):
+            if not (
+                isinstance(value := getattr(self, name), numbers.Real)
+                and 0 <= float(value) < np.inf
+            ):
+                raise ValueError(f"{name} must be a number from 0 up, but is {value!r}.")
+        self._columns = _Scaling.of(X, weights, self.fit_intercept, self.l2)
+        self._params = {
+            "w": np.zeros((X.shape[1], *outputs), X.dtype),
+            "b": np.zeros(outputs, X.dtype),
+        }
+        self._resumable = False
+
+    def _descend(
+        self,
+        row_loss: Any,
+        X: Any,
+        y: np.ndarray,
+        weights: Any,
+        unit: float,
+        partial: bool,
+        **options: Any,
+    ) -> None:
+        """`unit` is what the targets were divided by."""
+        dtype = self._params["w"].dtype
+        spread = self._columns.spread.reshape(-1, *[1] * self._params["b"].ndim)
+        ridge, has_ridge = (self.l2 / spread**2).astype(dtype), self.l2 > 0
+
+        @per_example
+        def loss(p: Any, x: Any, y: Any, **_: Any) -> Any:
+            value = row_loss(x @ p["w"] + p["b"], y)
+            return value + jnp.sum(ridge * p["w"] ** 2) / 2 if has_ridge else value
+
+        if partial:  # `step` marks the loss as stochastic: these rows are not all there are
+            options = {"resume": self.result_ if self._resumable else None, "stop": None}
+        with jax.enable_x64(True):  # for this thread and this call; float32 tables stay float32
+            result = minimize(
+                loss,
+                self._params,
+                (self._columns.apply(X, dtype), y.astype(dtype)),
+                batch_size=self.batch_size or (32 if partial else None),
+                learning_rate=self.learning_rate,
+                optimizer=self.optimizer,
+                epochs=1 if partial else self.epochs,
+                shuffle=self.shuffle,
+                seed=check_random_state(self.random_state).randint(2**31 - 1),
+                extras=Extras(weights=weights, step=partial),
+                constraints=Constraints(
+                    frozen={"b": not self.fit_intercept},
+                    l1={"w": self.l1 / (unit * spread)} if self.l1 else None,
+                ),
+                **options,
+            )
+        self.result_: Any = jax.device_get(result)
+        self._params, self._resumable = self.result_.params, partial
+        self.n_iter_ = self.result_.epochs
+        self.coef_ = (self._params["w"] * (unit / spread)).T
+        self.intercept_ = self._params["b"].astype(float) * unit - self.coef_ @ self._columns.centre
+
+    def _linear(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "coef_")
+        return validate_data(self, X, reset=False, **_TABLE) @ self.coef_.T + self.intercept_
+
+
+class GDRegressor(RegressorMixin, _LinearModel):
+    """Minimizes `mean((X @ coef + intercept - y)**2) / 2 + l1 * sum(|coef|) + l2 * sum(coef**2) / 2`.
+
+    With the defaults it finds the exact least-squares solution.
+
+    Args:
+        batch_size: None for all rows (32 in `partial_fit`), 1, or any mini-batch size.
+        learning_rate: A number or an optax schedule, for the standardised problem.
+        optimizer: An optax transformation or factory.
+        epochs: The most epochs for `fit`.
+        l1: The strength of the lasso penalty.
+        l2: The strength of the ridge penalty.
+        fit_intercept: Whether to fit an intercept, which is never penalised.
+        shuffle: Whether to shuffle mini-batches.
+        random_state: The seed of the shuffle.
+
+    Attributes:
+        coef_: The coefficients.
+        intercept_: The intercept.
+        result_: The [`Result`][jaxgd.Result] of the standardised problem.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit from scratch."""
+        return self._fit(X, y, sample_weight, first=True, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Take one epoch over these rows. The first call's rows set the standardisation."""
+        return self._fit(X, y, sample_weight, first=not hasattr(self, "coef_"), partial=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The fitted values."""
+        return self._linear(X)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, first: bool, partial: bool) -> Self:
+        X, y = validate_data(self, X, y, reset=first, y_numeric=True, **_TABLE)
+        weights = _checked_weights(sample_weight, y)
+        if first:
+            self._begin(X, weights, ())
+            self._targets = _Scaling.of(y, weights, self.fit_intercept)
+        centre, unit = float(self._targets.centre), float(self._targets.spread)
+        self._descend(
+            losses.half_mean_squared_error,
+            X,
+            (y.astype(float) - centre) / unit,
+            weights,
+            unit,
+            partial,
+        )
+        self.intercept_ += centre
+        return self
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class GDClassifier(ClassifierMixin, _LinearModel):
+    """Binary or multinomial logistic regression: the mean log loss, plus any penalties.
+
+    It has the arguments and attributes of [`GDRegressor`][jaxgd.estimators.GDRegressor].
+
+    Args:
+        class_weight: A weight for each label, or `"balanced"`.
+    """
+
+    class_weight: Any = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit from scratch."""
+        return self._fit(X, y, sample_weight, None, first=True, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Take one epoch over these rows. The first call must list all the `classes`."""
+        first = not hasattr(self, "coef_")
+        if first and classes is None:
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        if (
+            not first
+            and classes is not None
+            and not np.array_equal(np.unique(classes), self.classes_)
+        ):
+            raise ValueError(f"classes is {classes!r}, but was {self.classes_!r} at first.")
+        if self.class_weight == "balanced":
+            raise ValueError(
+                "partial_fit cannot count classes, so give class_weight as a dictionary."
+            )
+        return self._fit(X, y, sample_weight, classes, first=first, partial=True)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The logits: one for each row with two classes, and otherwise one for each class."""
+        logits = self._linear(X)
+        return logits[:, 0] if len(self.classes_) == 2 else logits
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of each class's probability."""
+        return special.log_softmax(self._class_logits(X), axis=1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label."""
+        best = self._class_logits(X).argmax(1)
+        return self.classes_[best]
+
+    def _class_logits(self, X: Any) -> np.ndarray:
+        logits = self._linear(X)
+        return np.c_[np.zeros(len(logits)), logits] if len(self.classes_) == 2 else logits
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, classes: Any, first: bool, partial: bool
+    ) -> Self:
+        X, y = validate_data(self, X, y, reset=first, **_TABLE)
+        check_classification_targets(y)
+        known = np.unique(y if classes is None else classes) if first else self.classes_
+        if len(known) < 2:
+            raise ValueError(f"y has only one class, {known[0]}, and a classifier needs two.")
+        if partial and len(unknown := np.setdiff1d(y, known)):
+            raise ValueError(f"y has the label {unknown[0]}, which is not among classes.")
+        self.classes_: np.ndarray = known
+        labels, weights = known.searchsorted(y), _checked_weights(sample_weight, y)
+        if self.class_weight is not None:
+            seen = {"y": known} if partial else {"y": y, "sample_weight": weights}
+            by_class = compute_class_weight(self.class_weight, classes=known, **seen)[labels]
+            weights = by_class if weights is None else by_class * weights
+        binary = len(known) == 2
+        if first:
+            self._begin(X, weights, () if binary else (len(known),))
+
+        watches = self.batch_size is None and not (self.l1 or self.l2)
+        rule = stop.converged() | stop.target_loss(_SEPARATED) if watches else stop.converged()
+        row_loss = losses.binary_cross_entropy if binary else losses.categorical_cross_entropy
+        self._descend(row_loss, X, labels, weights, 1.0, partial, stop=rule)
+        if self.result_.status == Status.STOPPED:
+            message = (
+                "The classes are separable, so the coefficients have no limit. Set l2 above 0."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=outside_level())
+        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        if not binary:  # adding the same to every class changes nothing, so pick the centred answer
+            self.intercept_ -= self.intercept_.mean()
+            self.coef_ -= 0 if self.l1 else self.coef_.mean(0)
+        return self
+
+
+def _checked_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    check_consistent_length(weights, y)
+    if weights.ndim != 1 or weights.min() < 0 or not weights.any():
+        raise ValueError(
+            "sample_weight must be a vector of weights, none negative and not all zero."
+        )
+    return weights

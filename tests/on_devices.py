@@ -1,0 +1,79 @@
+"""Checks that need several devices, which only a fresh process can have."""
+
+import re
+import sys
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+
+
+def four_devices():
+    jax.config.update("jax_num_cpu_devices", 4)
+    import jaxgd
+    from jaxgd._engine.begin import begin
+    from jaxgd._engine.loop import advance
+    from jaxgd._inputs.problem import Call, prepare
+    from tests.common import START, fit, regression, row_squared
+
+    devices = jax.devices()
+    for rows, size in ((1000, None), (1001, None), (1001, 64), (1001, 30), (1024, 64)):
+        options = {"data": regression(rows), "batch_size": size, "learning_rate": 0.05, "epochs": 5}
+        spread, alone = fit(device=devices, **options), fit(**options)
+        assert_allclose(spread.params, alone.params, rtol=1e-5)
+        assert_allclose(spread.history.loss, alone.history.loss, rtol=1e-4)
+
+        problem, start, *_ = prepare(Call(row_squared, START, device=devices, **options))
+        program = jax.jit(advance).lower(problem, begin(problem, start), 9, 9).compile().as_text()
+        exchanged = re.findall(
+            r"= (.*?) (?:all-\w+|collective-permute|reduce-scatter)[\w-]*\(", program
+        )
+        shapes = re.findall(r"f32\[([\d,]*)\]", " ".join(exchanged))
+        assert "3" in shapes and set(shapes) <= {"", "3"}, exchanged  # the gradient and the loss
+    assert fit(device=devices).converged
+
+    data, options = (
+        regression(200, 8),
+        {"optimizer": optax.adam(0.1), "batch_size": 16, "epochs": 3},
+    )
+    sharding = NamedSharding(jax.make_mesh((4,), ("model",)), PartitionSpec("model"))
+    result = jaxgd.minimize(row_squared, jax.device_put(np.zeros(8), sharding), data, **options)
+    assert result.params.sharding == sharding
+    assert_allclose(
+        result.params, jaxgd.minimize(row_squared, np.zeros(8), data, **options).params, rtol=1e-4
+    )
+
+    placed = jaxgd.minimize(row_squared, jax.device_put(np.zeros(8), devices[2]), data, **options)
+    assert placed.params.devices() == {devices[2]}
+    assert fit(device=devices[3], learning_rate=0.1, epochs=2).params.devices() == {devices[3]}
+
+    options = {"learning_rate": np.linspace(0.01, 0.1, 6), "batch_size": 16, "epochs": 3}
+    runs = [
+        jaxgd.sweep(row_squared, np.zeros(8), data, device=d, **options) for d in (devices, None)
+    ]
+    assert len(runs[0].params.devices()) == 4
+    assert_allclose(runs[0].params, runs[1].params, rtol=1e-5)
+
+
+def one_of_two_processes(port, number, directory):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+    import jaxgd
+    from tests.common import assert_same_run, fit, regression
+
+    for size in (None, 16):
+        options = {"data": regression(100), "batch_size": size, "optimizer": optax.adam(0.1)}
+        shared = options | {"device": jax.devices()}
+        checkpoint = jaxgd.Checkpoint(f"{directory}/{size}", seconds=0)
+        fit(epochs=2, checkpoint=checkpoint, **shared)
+        resumed = fit(epochs=5, checkpoint=checkpoint, **shared)
+        assert_same_run(resumed, fit(epochs=5, **shared))
+        assert_allclose(resumed.params, fit(epochs=5, **options).params, rtol=1e-5)
+        assert jaxgd.load(checkpoint.directory).steps == resumed.steps
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("passed")

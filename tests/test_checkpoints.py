@@ -1,0 +1,187 @@
+import errno
+import shutil
+import signal
+import time
+
+import jax
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from jaxgd import Callback, Checkpoint, Extras
+from jaxgd._driver import store
+from tests.common import *
+
+OPTIONS = {"batch_size": 7, "optimizer": optax.adam(0.01), "epochs": 6}
+
+
+def contents(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {"batch_size": 7}, {"learning_rate": 0.01}, {}])
+def test_a_larger_budget_extends_the_run(tmp_path, options):
+    run = lambda epochs, **more: fit(
+        **options | {"epochs": epochs}, callbacks=[lambda run: run.record(n=run.step)], **more
+    )
+    run(1, checkpoint=tmp_path)
+    extended, whole = run(6, checkpoint=tmp_path), run(6)
+    assert_same_run(extended, whole)
+    assert_array_equal(extended.history.metrics["n"], whole.history.metrics["n"])
+    before = contents(tmp_path)
+    assert_same_run(run(6, checkpoint=tmp_path), whole)
+    assert contents(tmp_path) == before
+
+
+def test_a_result_loads_without_running(tmp_path):
+    params = {"w": START, "scale": 1.0, "name": "model"}
+    loss = lambda p, x, y, state: (
+        squared(p["w"] * p["scale"], x, y),
+        jax.random.split(state)[0],
+        {"y": y.mean()},
+    )
+    options = {
+        "extras": Extras(state=jax.random.key(0), aux=True),
+        "constraints": jaxgd.Constraints(positive="scale"),
+        "path": True,
+    }
+    jaxgd.minimize(loss, params, DATA, checkpoint=tmp_path, **options | OPTIONS | {"epochs": 2})
+    result = jaxgd.minimize(loss, params, DATA, checkpoint=tmp_path, **options | OPTIONS)
+    loaded = jaxgd.load(tmp_path, params)
+    assert_same_run(loaded, result)
+    assert_array_equal(loaded.history.params["scale"], result.history.params["scale"])
+    assert loaded.message == result.message
+    assert_array_equal(jaxgd.load(tmp_path).params["params['w']"], result.params["w"])
+    with pytest.raises(FileNotFoundError):
+        jaxgd.load(tmp_path / "absent")
+
+
+def test_another_problem_is_refused_untouched(tmp_path):
+    fit(checkpoint=tmp_path, **OPTIONS)
+    before, y = contents(tmp_path), DATA[1].copy()
+    y[31] += 0.01
+    call = {"loss": row_squared, "params": START, "data": DATA, "checkpoint": tmp_path} | OPTIONS
+    for difference, change in {
+        "parameters": {"params": START + 1},
+        "data": {"data": (DATA[0], y)},
+        "loss": {"loss": jaxgd.per_example(lambda w, x, y: squared(w, x, y) + 1e-9 * (w @ w))},
+        "optimizer": {"optimizer": optax.adam(0.01, b2=0.99)},
+        "seed": {"seed": 1},
+        "batching": {"batch_size": 8},
+    }.items():
+        with pytest.raises(ValueError, match=f"differs in its {difference}"):
+            jaxgd.minimize(**call | change)
+    assert contents(tmp_path) == before
+
+
+def test_a_directory_of_other_files_is_refused(tmp_path):
+    (tmp_path / "thesis.tex").write_text("text")
+    with pytest.raises(ValueError, match=r"thesis\.tex"):
+        fit(checkpoint=tmp_path, **OPTIONS)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_truncated_save_gives_way_to_the_one_before(tmp_path):
+    def truncate(save):
+        largest = max(contents(save), key=lambda path: path.stat().st_size)
+        largest.write_bytes(largest.read_bytes()[:100])
+
+    for epochs in (1, 2):
+        fit(checkpoint=tmp_path, **OPTIONS | {"epochs": epochs})
+    truncate(max(tmp_path.iterdir()))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_same_run(fit(checkpoint=tmp_path, **OPTIONS), fit(**OPTIONS))
+    for save in tmp_path.iterdir():
+        truncate(save)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="Every checkpoint"):
+        fit(checkpoint=tmp_path, **OPTIONS)
+    assert contents(tmp_path) == before
+
+
+def test_a_full_disk_keeps_the_last_save_and_the_run(tmp_path, monkeypatch):
+    fit(checkpoint=tmp_path, **OPTIONS | {"epochs": 2})
+    before = contents(tmp_path)
+
+    def full(self, path, tree):
+        path.mkdir()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as error:
+        patch.setattr("orbax.checkpoint.Checkpointer.save", full)
+        fit(checkpoint=tmp_path, **OPTIONS)
+    assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
+    assert_same_run(error.value.result, fit(**OPTIONS))
+    assert_same_run(fit(checkpoint=tmp_path, **OPTIONS), fit(**OPTIONS))
+
+
+def test_a_later_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "FORMAT", store.FORMAT + 1)
+        fit(checkpoint=tmp_path, **OPTIONS)
+    with pytest.raises(ValueError, match="Upgrade"):
+        jaxgd.load(tmp_path)
+
+
+FIXTURES = {"adam": OPTIONS, "adaptive": {"batch_size": 7}, "newton": {}}
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_format_1_still_opens_and_continues(tmp_path, name):
+    directory = shutil.copytree(ROOT / "tests/fixtures/format-1" / name, tmp_path / name)
+    run = lambda epochs, **more: fit(**FIXTURES[name] | {"epochs": epochs}, **more)
+    assert_allclose(jaxgd.load(directory, START).params, run(1).params, rtol=1e-4)
+    with pytest.raises(ValueError, match="differs in its loss"):
+        run(6, checkpoint=directory, loss=logistic)
+    assert_allclose(
+        run(6, checkpoint=directory).history.loss[:3], run(6).history.loss[:3], rtol=1e-3
+    )
+
+
+LONG = OPTIONS | {"epochs": 2000, "stop": None}
+
+
+def long_run(directory, seconds):
+    def report(run):
+        print(run.step, flush=True)
+        time.sleep(0.02)
+
+    fit(
+        checkpoint=Checkpoint(directory, float(seconds)),
+        callbacks=[Callback(report, steps=101)],
+        **LONG,
+    )
+
+
+def launch(directory, seconds):
+    code = "import sys, signal, tests.test_checkpoints as t; signal.signal(2, signal.default_int_handler); t.long_run(*sys.argv[1:])"
+    process = start_python("-c", code, directory, seconds)
+    for _ in range(3):
+        assert process.stdout.readline(), process.stderr.read()
+    return process
+
+
+@pytest.mark.slow
+def test_kill_9_at_random_moments_and_during_a_save(tmp_path):
+    for delay in [*np.random.default_rng(0).uniform(0, 0.4, 2), None]:
+        with launch(tmp_path, 0) as process:
+            time.sleep(delay or 0)
+            while (
+                delay is None and not list(tmp_path.glob("*.partial*")) and process.poll() is None
+            ):
+                time.sleep(0.001)
+            process.kill()
+        assert 0 < jaxgd.load(tmp_path).steps < 16_000
+    assert_same_run(fit(checkpoint=tmp_path, **LONG), fit(**LONG))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_still_ends_the_process(tmp_path, number):
+    with launch(tmp_path, 1000) as process:
+        process.send_signal(number)
+        process.communicate()
+    assert process.returncode == -number and 303 <= jaxgd.load(tmp_path).steps < 16_000
+    assert_same_run(fit(checkpoint=tmp_path, **LONG), fit(**LONG))

@@ -1,0 +1,119 @@
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_iris
+from sklearn.linear_model import ElasticNet, LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import jaxgd
+from benchmarks.problems import nist
+from jaxgd.estimators import GDClassifier, GDRegressor
+from tests.common import *
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@parametrize_with_checks([GDRegressor(), GDClassifier()])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("name", ["data.txt", "ex1data2.txt"])
+def test_the_tutorial_regressions(tutorial, name):
+    x, y = tutorial(name)
+    model = GDRegressor().fit(x, y)
+    assert model.result_.converged and not jax.config.jax_enable_x64
+    assert_allclose(
+        [model.intercept_, *model.coef_], least_squares(np.c_[np.ones(len(y)), x], y), rtol=1e-9
+    )
+
+
+def test_the_tutorial_classification_with_text_labels(tutorial):
+    x, y = tutorial("ex2data1.txt")
+    labels = np.where(y, "in", "away")
+    model, expected = (
+        GDClassifier().fit(x, labels),
+        LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(x, labels),
+    )
+    assert_allclose(model.coef_, expected.coef_, rtol=1e-7)
+    assert_array_equal(model.predict(x), expected.predict(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", nist.LINEAR)
+def test_certified_coefficients(reference, name):
+    problem, intercept = nist.linear(name), not name.startswith("NoInt")
+    model = GDRegressor(fit_intercept=intercept).fit(problem.x[:, intercept:], problem.y)
+    assert_allclose([*[model.intercept_] * intercept, *model.coef_], problem.certified, rtol=1e-5)
+
+
+def test_awkward_columns():
+    assert_allclose(GDRegressor().fit(np.arange(1000)[:, None], 2 * np.arange(1000) + 1).coef_, 2)
+    rng = np.random.default_rng(0)
+    year, stamp = rng.integers(1990, 2025, 80), 1_700_000_000 + rng.integers(0, 60, 80)
+    table = pd.DataFrame({"year": year, "again": year, "stamp": stamp, "constant": 0.1})
+    model = GDRegressor().fit(table, 4 * year + 0.5 * (stamp - 1.7e9))
+    assert_allclose(model.coef_, [2, 2, 0.5, 0], atol=1e-8)
+
+
+def test_penalties_and_weights_mean_what_they_do_in_scikit_learn():
+    (x, y), weights = regression(100, 5), np.arange(100) % 3
+    x = x * [0.01, 1, 100, 1, 1] + 7
+    model = GDRegressor(l1=0.3, l2=0.1).fit(x, y, weights)
+    expected = ElasticNet(0.4, l1_ratio=0.75, tol=1e-13).fit(x, y, weights)
+    assert model.coef_[0] == 0
+    assert_allclose(
+        [model.intercept_, *model.coef_], [expected.intercept_, *expected.coef_], rtol=1e-6
+    )
+
+    x, y = (part[20:] for part in load_iris(return_X_y=True))
+    model = GDClassifier(l2=1 / 130, class_weight="balanced").fit(x, y)
+    expected = LogisticRegression(class_weight="balanced", solver="newton-cg", tol=1e-12).fit(x, y)
+    assert_allclose(model.predict_proba(x), expected.predict_proba(x), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 1},
+        {
+            "batch_size": 10,
+            "optimizer": optax.adam,
+            "learning_rate": optax.cosine_decay_schedule(0.1, 500),
+        },
+    ],
+)
+def test_other_modes(options):
+    x, y = DATA
+    assert_allclose(
+        GDRegressor(epochs=100, **options).fit(1e4 * x, y).coef_, [1e-4, 2e-4, 3e-4], rtol=0.05
+    )
+
+
+def test_partial_fit_learns_from_all_its_calls():
+    (x, y), model = regression(4000, noise=1), GDRegressor()
+    for rows in np.split(np.arange(4000), 200):
+        model.partial_fit(x[rows], y[rows])
+    assert model.result_.steps == 200
+    assert_allclose(model.coef_, [1, 2, 3], atol=0.1)
+
+
+def test_separable_classes_warn():
+    with pytest.warns(jaxgd.ConvergenceWarning, match="separable"):
+        assert GDClassifier().fit(DATA[0], DATA[1] > 0).score(DATA[0], DATA[1] > 0) == 1
+
+
+def test_a_grid_search_compiles_once(compiles):
+    x, y = DATA
+    pipeline = make_pipeline(PolynomialFeatures(), GDRegressor())
+    search = GridSearchCV(pipeline, {"gdregressor__l2": [1e-4, 1.0]}, cv=5, refit=False).fit(
+        x, y + x[:, 0] ** 2
+    )
+    assert search.best_params_ == {"gdregressor__l2": 1e-4} and search.best_score_ > 0.99
+    assert compiles.count("jit(advance)") <= 1
