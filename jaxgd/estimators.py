@@ -277,11 +277,14 @@ class GDClassifier(ClassifierMixin, _LinearModel):
             weights = by_class if weights is None else by_class * weights
         binary = len(known) == 2
         if first:
-            self._begin(X, weights, () if binary else (len(known),))
+            # Without a penalty the first class's logit can be zero, which makes the answer unique.
+            self._begin(X, weights, () if binary else (len(known) - (not (self.l1 or self.l2)),))
 
         watches = self.batch_size is None and not (self.l1 or self.l2)
         rule = stop.converged() | stop.target_loss(_SEPARATED) if watches else stop.converged()
-        row_loss = losses.binary_cross_entropy if binary else losses.categorical_cross_entropy
+        pinned = 0 if binary else len(known) - len(self._params["b"])
+        multinomial = lambda logits, y: losses.categorical_cross_entropy(jnp.pad(logits, (pinned, 0)), y)
+        row_loss = losses.binary_cross_entropy if binary else multinomial
         self._descend(row_loss, X, labels, weights, 1.0, partial, stop=rule)
         if self.result_.status == Status.STOPPED:
             message = (
@@ -290,6 +293,8 @@ class GDClassifier(ClassifierMixin, _LinearModel):
             warnings.warn(message, ConvergenceWarning, stacklevel=outside_level())
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         if not binary:  # adding the same to every class changes nothing, so pick the centred answer
+            self.coef_ = np.pad(self.coef_, ((pinned, 0), (0, 0)))
+            self.intercept_ = np.pad(self.intercept_, (pinned, 0))
             self.intercept_ -= self.intercept_.mean()
             self.coef_ -= 0 if self.l1 else self.coef_.mean(0)
         return self

@@ -109,6 +109,7 @@ TASKS = {
     "diabetes, unscaled": lambda: _table(datasets.load_diabetes, squared, 16, 30, scaled=False),
     "logistic, batch 1": lambda: _synthetic(logistic, np.ones(50), _labels, 1, 3),
     "logistic, 100 steps": lambda: _synthetic(logistic, np.ones(50), _labels, 256, 5),
+    "logistic, 300 features, 3 epochs": lambda: _synthetic(logistic, np.ones(300), _labels, 4, 3),
     "breast cancer, unscaled": lambda: _table(datasets.load_breast_cancer, logistic, 32, 50),
     "Poisson regression": lambda: _synthetic(
         poisson, np.full(10, 5.0), lambda z, rng: rng.poisson(np.exp(z + 1))

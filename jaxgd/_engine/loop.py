@@ -11,7 +11,7 @@ from jaxgd._engine.state import MOST_STEPS, RUNNING, Clock, Problem, State, Stat
 from jaxgd._parts import history
 from jaxgd._parts.automatic import evaluate
 from jaxgd._parts.objective import Loss
-from jaxgd._parts.rows import Resident, Rows
+from jaxgd._parts.rows import Rows
 from jaxgd._parts.step import take_step
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves, Tree, all_finite, cast_like, select, zeros_like
@@ -86,7 +86,7 @@ def _block(problem: Problem, state: State, until: jax.Array, end: jax.Array) -> 
         batch = [
             leaf[(batching.steps - 1) % batching.block, : batching.last_size] for leaf in block
         ]
-        return _last_step(problem, state, _as_rows(problem, batch), end)
+        return _last_step(problem, state, problem.rows.as_batch(batch), end)
 
     def carry_on() -> tuple[State, Tree]:
         means = jax.tree.map(lambda leaf: leaf / (stop - tally.skipped), summed)
@@ -106,7 +106,7 @@ def _plain_steps(
     def step(number: jax.Array, carry: Any) -> Any:
         params, optimizer, model, tally = carry
         context = problem.context(state.seed, offset + number, model)
-        loss = Loss(problem.objective, _as_rows(problem, history.entry_at(block, number)), context)
+        loss = Loss(problem.objective, problem.rows.as_batch(history.entry_at(block, number)), context)
         outputs, gradient = evaluate(loss, problem.limits, params, optimizer)
         params, optimizer, _ = take_step(
             problem.method, problem.limits, loss, params, optimizer, outputs.value, gradient
@@ -163,7 +163,3 @@ def _add(tally: Tally, outputs: Tree, step: jax.Array, weight: float) -> Tally:
         skipped=tally.skipped + ~finite,
         first_loss=jnp.where(step == 0, terms[0], tally.first_loss),
     )
-
-
-def _as_rows(problem: Problem, batch: Leaves) -> Rows:
-    return Resident(batch, getattr(problem.rows, "mesh", None))

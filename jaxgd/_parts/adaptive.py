@@ -1,6 +1,6 @@
 """The method used for a stochastic loss when the user names none.
 
-Each parameter steps by a share of the furthest it has been from its start, in the direction that
+Each parameter steps by a share of the distance it has lately travelled, in the direction that
 Adam would take. Steps therefore grow from tiny to the problem's own scale within tens of steps, and
 shrink as 1/sqrt(t) once the parameter stops travelling. The reported point is a running average,
 which does the work of a decay without needing to know the budget.
@@ -43,8 +43,9 @@ class Adaptive:
         usable = jnp.isfinite(value)
         count = state.count + 1
         t = count.astype(jnp.float32)
-        boldness = jnp.where(usable, jnp.minimum(1.01 * state.boldness, 1), state.boldness / 2)
+        boldness = jnp.where(usable, jnp.minimum((1 + 2 / t) * state.boldness, 1), state.boldness / 2)
         share = boldness * jnp.minimum(1.5 * jax.lax.rsqrt(t), 1)
+        fading = 0.4 / (t + 30)  # a long way from the start must not keep the steps large for ever
         regions = limits.regions(params, gradient) if limits.is_box else [None] * len(params)
 
         def leaf_update(
@@ -58,17 +59,23 @@ class Adaptive:
             average: Any,
         ) -> tuple:
             g = jnp.where(usable, g if region is None else region.slope, 0)
+            # One wild gradient, as near a pole, must not slow the next thousand steps.
+            limit = jnp.where(power > 0, 10 * jnp.sqrt(power), jnp.inf)
+            g = jnp.where(jnp.abs(g) > limit, limit * jnp.sign(g), g)
             momentum += (g - momentum) * jnp.maximum(0.5, 1 / t)
             power += (jnp.real(g * jnp.conj(g)) - power) * jnp.maximum(0.01, 1 / t)
             # Gradients are taken midway between the lead point and its average.
             lead = 2 * x - average
-            reach = jnp.maximum(reach, jnp.abs(lead - origin))
+            origin += (average - origin) * fading
+            reach = jnp.maximum(reach * (1 - fading), jnp.abs(lead - origin))
             lead -= share * reach * momentum * jax.lax.rsqrt(power + 1e-36)
             lead = lead if region is None else jnp.clip(lead, region.lower, region.upper)
-            lead = jnp.where(usable, lead, average)
-            # An average would blur the exact zeros of an L1 penalty.
-            average = average + (lead - average) * 9 / (t + 8) if limits.l1 is None else lead
-            return (lead + average) / 2 - x, reach, momentum, power, average
+            if limits.l1 is None:  # only of points where the loss is finite, to fall back on
+                average += jnp.where(usable, x - average, 0) * 9 / (t + 8)
+                lead = jnp.where(usable, lead, average)
+            else:  # an average would blur the exact zeros
+                average = lead
+            return (lead + average) / 2 - x, origin, reach, momentum, power, average
 
         updates, *moments = map(list, zip(*map(leaf_update, params, gradient, regions, *state[2:])))
-        return updates, AdaptiveState(count, boldness, state.origin, *moments)
+        return updates, AdaptiveState(count, boldness, *moments)

@@ -74,11 +74,11 @@ class Eigen(NamedTuple):
         return cls(ones, jnp.eye(len(x), dtype=x.dtype), ones, jnp.zeros(x.shape, bool))
 
     def rounding(self, eps: float) -> jax.Array:
-        return 4 * eps * jnp.abs(self.curvatures).max()
+        return 2 * len(self.scale) ** 0.5 * eps * jnp.abs(self.curvatures).max()
 
     def redundant(self, slopes: jax.Array, value: jax.Array, eps: float) -> jax.Array:
         """Directions with neither curvature nor slope beyond rounding, as with a repeated column."""
-        level = slopes**2 <= (4 * eps) ** 2 * (jnp.abs(value) + slopes @ slopes)
+        level = slopes**2 <= (4 * eps) ** 2 * jnp.abs(value) + eps * (slopes @ slopes)
         return level & (jnp.abs(self.curvatures) <= self.rounding(eps))
 
 

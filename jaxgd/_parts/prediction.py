@@ -89,7 +89,7 @@ def _iterative_model(landscape: Landscape, x: jax.Array, value: jax.Array, regio
 
         probe = _conjugate_gradients(hessian_times, shift, preconditioner, image, explored)
         softer = select(probe.least_curvature < solve.least_curvature, probe, solve)
-        return Prediction(gain, solve.gain, softer.softest, softer.least_curvature)
+        return Prediction(gain, gain, softer.softest, softer.least_curvature)
 
     return Model(preconditioner.scale, region.free & (image == 0), predict)
 

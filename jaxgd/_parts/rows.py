@@ -27,6 +27,9 @@ class Rows(Protocol):
         Positions past the end hold rows that are never used.
         """
 
+    def as_batch(self, leaves: Leaves) -> "Resident":
+        """One of those batches, as rows of its own."""
+
 
 @pytree
 class Resident:
@@ -40,14 +43,8 @@ class Resident:
         return self.leaves[0].shape[0] if self.leaves else 1
 
     def slice(self, start: jax.Array | int, size: int) -> Leaves:
-        if size == self.count:
-            return [self._spread(leaf, 0) for leaf in self.leaves]
-        return [
-            self._spread(
-                jax.lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False), 0
-            )
-            for leaf in self.leaves
-        ]
+        cut = lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False)
+        return [self._spread(leaf if size == self.count else cut(leaf)) for leaf in self.leaves]
 
     def batches(
         self, seed: jax.Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
@@ -55,10 +52,11 @@ class Resident:
         offsets = jnp.arange(number * size, dtype=jnp.int32)
         positions = start + jnp.minimum(offsets, self.count - 1 - start)
         chosen = positions if seed is None else shuffled(seed, epoch, positions, self.count)
-        chosen = chosen.reshape(number, size)
-        # Each device gathers only its own share, unless that would have to be padded and exchanged.
-        divides = self.mesh is not None and size % self.mesh.size == 0 and self.count % size == 0
-        return self._take(self._spread(chosen, 1) if divides else chosen)
+        return self.as_batch(self._take(chosen.reshape(number, size))).leaves
+
+    def as_batch(self, leaves: Leaves) -> "Resident":
+        # Whole on every device until the loss takes its share, or XLA would exchange rows.
+        return Resident([self._spread(leaf, split=False) for leaf in leaves], self.mesh)
 
     def sample(self, size: int) -> "Resident":
         """A fixed random subset."""
@@ -71,10 +69,10 @@ class Resident:
             for leaf in self.leaves
         ]
 
-    def _spread(self, array: jax.Array, axis: int) -> jax.Array:
+    def _spread(self, array: jax.Array, split: bool = True) -> jax.Array:
         if self.mesh is None:
             return array
-        spec = PartitionSpec(*[None] * axis, self.mesh.axis_names)
+        spec = PartitionSpec(self.mesh.axis_names if split else None)
         return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
 
 

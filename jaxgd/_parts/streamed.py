@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._parts.rows import Resident
 from jaxgd._trees import Leaves, pytree, static
 
 IN_STORED_ORDER = -1  # the epoch of a pass that is not training
@@ -69,6 +70,9 @@ class Streamed:
     ) -> Leaves:
         block = self._fetch(seed, epoch, start, number * size)
         return [leaf.reshape(number, size, *leaf.shape[1:]) for leaf in block]
+
+    def as_batch(self, leaves: Leaves) -> Resident:
+        return Resident(leaves)
 
     def _fetch(self, seed: Any, epoch: Any, start: Any, size: int) -> Leaves:
         # 64-bit values cross as pairs of words: the callback's thread may not be in 64-bit mode.

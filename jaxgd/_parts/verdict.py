@@ -57,6 +57,7 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     jointly_close = prediction.clear_gain <= jnp.sum((closer * size) ** 2)
     predicted_minimum = (
         (prediction.gain <= tolerable)
+        & (_is_trustworthy(prediction.gain - prediction.clear_gain, value, negligible))
         & (jointly_close | quiet.all())
         & jnp.where(model.flat, slope == 0, close | quiet).all()
         & (prediction.least_curvature > -1e-2)
@@ -77,6 +78,11 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     found_lower = walks.lowest_value < value - margin
     is_minimum = predicted_minimum & jnp.isfinite(value) & ~(found_lower | plateau | featureless)
     return Finding(is_minimum, found_lower, walks.lowest)
+
+
+def _is_trustworthy(faint_gain: jax.Array, value: jax.Array, negligible: jax.Array) -> jax.Array:
+    """A valley too narrow for the precision may bend and go on, far past what is predicted."""
+    return (faint_gain <= 1e-5 * jnp.abs(value)) | (jnp.abs(value) <= 16 * negligible)
 
 
 def _at_least_one(x: jax.Array) -> jax.Array:

@@ -1,0 +1,69 @@
+"""Runs the benchmarks, prints their tables, and writes them to a JSON file."""
+
+import argparse
+import contextlib
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+from benchmarks.report import markdown
+
+SUITES = {
+    "speed": ["mini_batches", "python_loops", "full_batches", "networks", "tiny_steps", "shapes", "sweeps"],
+    "latency": ["first_calls", "repeat_calls"],
+    "answers": ["nist_peers", "other_problems", "untuned_mini_batches", "to_the_optimum", "estimators"],
+    "scripts": ["examples"],
+    "scaling": ["from_disk", "sparse_features", "checkpoints", "growth"],
+}
+
+
+def machine():
+    versions = {}
+    for name in ("jax", "optax", "numpy", "scipy", "scikit-learn", "torch", "optimistix"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    info = Path("/proc/cpuinfo")
+    models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    return {
+        "cpu": models[0].split(": ")[1] if models else platform.processor(),
+        "cores": os.cpu_count(),
+        "device": jax.devices()[0].device_kind,
+        "python": platform.python_version(),
+        **versions,
+    }
+
+
+def main():
+    module_of = {suite: module for module, suites in SUITES.items() for suite in suites}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"by default all of: {', '.join(module_of)}")
+    parser.add_argument("--quick", action="store_true", help="a tenth of the size")
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="suites already in it are kept")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(module_of):
+        parser.error(f"unknown suites: {', '.join(unknown)}")
+
+    results = {"machine": machine(), "quick": arguments.quick, "suites": {}}
+    if arguments.json.exists():
+        earlier = json.loads(arguments.json.read_text())
+        if (earlier["machine"], earlier["quick"]) != (results["machine"], results["quick"]):
+            parser.error(f"{arguments.json} is from another machine or size; name another file")
+        results = earlier
+    for suite in arguments.suites or module_of:
+        run = getattr(importlib.import_module(f"benchmarks.{module_of[suite]}"), suite)
+        try:
+            rows = list(run(10 if arguments.quick else 1))
+        except (ModuleNotFoundError, FileNotFoundError) as error:
+            rows = [{"note": f"skipped: {error}"}]
+        print(f"\n## {suite}\n\n{markdown(rows)}", flush=True)
+        results["suites"][suite] = rows
+        arguments.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    main()
