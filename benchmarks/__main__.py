@@ -14,9 +14,23 @@ import jax
 from benchmarks.report import markdown
 
 SUITES = {
-    "speed": ["mini_batches", "python_loops", "full_batches", "networks", "tiny_steps", "shapes", "sweeps"],
+    "speed": [
+        "mini_batches",
+        "python_loops",
+        "full_batches",
+        "networks",
+        "tiny_steps",
+        "shapes",
+        "sweeps",
+    ],
     "latency": ["first_calls", "repeat_calls"],
-    "answers": ["nist_peers", "other_problems", "untuned_mini_batches", "to_the_optimum", "estimators"],
+    "answers": [
+        "nist_peers",
+        "other_problems",
+        "untuned_mini_batches",
+        "to_the_optimum",
+        "estimators",
+    ],
     "scripts": ["examples"],
     "scaling": ["from_disk", "sparse_features", "checkpoints", "growth"],
 }
@@ -28,7 +42,11 @@ def machine():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     info = Path("/proc/cpuinfo")
-    models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    models = (
+        [line for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
     return {
         "cpu": models[0].split(": ")[1] if models else platform.processor(),
         "cores": os.cpu_count(),
@@ -43,7 +61,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"by default all of: {', '.join(module_of)}")
     parser.add_argument("--quick", action="store_true", help="a tenth of the size")
-    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="suites already in it are kept")
+    parser.add_argument(
+        "--json", type=Path, default=Path("benchmark.json"), help="suites already in it are kept"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(module_of):
         parser.error(f"unknown suites: {', '.join(unknown)}")

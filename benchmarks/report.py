@@ -9,7 +9,11 @@ DOCS = HERE.parent / "docs"
 
 
 def markdown(rows):
-    columns = [name for name in dict.fromkeys(key for row in rows for key in row) if any(row.get(name) is not None for row in rows)]
+    columns = [
+        name
+        for name in dict.fromkeys(key for row in rows for key in row)
+        if any(row.get(name) is not None for row in rows)
+    ]
 
     def cell(row, name):
         value = row.get(name)
@@ -17,7 +21,11 @@ def markdown(rows):
         missed = name == "ratio" and row.get("target") and value < row["target"]
         return f"**{text}** (short)" if missed else text
 
-    lines = [columns, ["---"] * len(columns), *([cell(row, name) for name in columns] for row in rows)]
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([cell(row, name) for name in columns] for row in rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -25,9 +33,16 @@ def chart(suites):
     from matplotlib import pyplot
 
     names = ("mini_batches", "full_batches", "networks")
-    rows = [row for name in names for row in suites[name] if "ratio" in row and row["target"] and "squared" not in row["work"]][::-1]
+    rows = [
+        row
+        for name in names
+        for row in suites[name]
+        if "ratio" in row and row["target"] and "squared" not in row["work"]
+    ][::-1]
     figure, ax = pyplot.subplots(figsize=(9, 0.27 * len(rows) + 1), layout="constrained")
-    bars = ax.barh([f"{row['work']}: {row['rival']}" for row in rows], [row["ratio"] for row in rows], 0.6)
+    bars = ax.barh(
+        [f"{row['work']}: {row['rival']}" for row in rows], [row["ratio"] for row in rows], 0.6
+    )
     ax.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
     ax.plot([row["target"] for row in rows], range(len(rows)), "k|", label="target")
     ax.set(xlabel="rival's time ÷ jaxgd's, repeat call", ylim=(-1, len(rows)))
@@ -37,10 +52,15 @@ def chart(suites):
 
 
 def main():
-    results = {path.stem: json.loads(path.read_text())["suites"] for path in (HERE / "results").glob("*.json")}
+    results = {
+        path.stem: json.loads(path.read_text())["suites"]
+        for path in (HERE / "results").glob("*.json")
+    }
     page = DOCS / "performance.md"
     table = lambda match: f"{match[1]}\n\n{markdown(results[match[2]][match[3]])}\n\n<!-- end -->"
-    page.write_text(re.sub(r"(<!-- (\S+) (\w+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S))
+    page.write_text(
+        re.sub(r"(<!-- (\S+) (\w+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S)
+    )
     chart(results["cpu"])
 
 

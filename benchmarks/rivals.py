@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 
-def _step(loss, optimizer, value_and_grad=None):
+def optax_step(loss, optimizer, value_and_grad=None):
     value_and_grad = value_and_grad or jax.value_and_grad(lambda *args: loss(*args).mean())
 
     def step(carry, batch):
@@ -26,7 +26,7 @@ def _step(loss, optimizer, value_and_grad=None):
 
 def expert_program(loss, optimizer, size, epochs, unroll=1, copy=False, value_and_grad=None):
     """One jit. With `copy`, each epoch gathers a shuffled copy of the data before it steps."""
-    step = _step(loss, optimizer, value_and_grad)
+    step = optax_step(loss, optimizer, value_and_grad)
 
     def run(params, data):
         rows = len(data[0]) if data else 1
@@ -37,7 +37,9 @@ def expert_program(loss, optimizer, size, epochs, unroll=1, copy=False, value_an
             order = jax.random.permutation(key, rows)
             chosen = order[:whole].reshape(-1, size)
             body = step if copy else lambda carry, chosen: step(carry, take(chosen))
-            carry, values = jax.lax.scan(body, carry, take(chosen) if copy else chosen, unroll=unroll)
+            carry, values = jax.lax.scan(
+                body, carry, take(chosen) if copy else chosen, unroll=unroll
+            )
             total = values.sum() * size
             if whole < rows:
                 carry, value = step(carry, take(order[whole:]))
@@ -46,7 +48,9 @@ def expert_program(loss, optimizer, size, epochs, unroll=1, copy=False, value_an
 
         carry = params, optimizer.init(params)
         if size is None:
-            carry, history = jax.lax.scan(lambda c, _: step(c, data), carry, length=epochs, unroll=unroll)
+            carry, history = jax.lax.scan(
+                lambda c, _: step(c, data), carry, length=epochs, unroll=unroll
+            )
         else:
             carry, history = jax.lax.scan(epoch, carry, jax.random.split(jax.random.key(0), epochs))
         return loss(carry[0], *data).mean(), carry[0], history
@@ -68,7 +72,7 @@ def experts(task, optimizer, **options):
 
 def usual(task, optimizer, batches=None):
     """A Python loop over a jitted optax step."""
-    step = jax.jit(_step(task.loss, optimizer))
+    step = jax.jit(optax_step(task.loss, optimizer))
     data, measure = list(map(np.asarray, task.data)), jax.jit(lambda *args: task.loss(*args).mean())
 
     def shuffled(rng):
@@ -77,7 +81,11 @@ def usual(task, optimizer, batches=None):
             yield [leaf[order[first : first + task.batch_size]] for leaf in data]
 
     def run():
-        carry, rng, history = (task.params, optimizer.init(task.params)), np.random.default_rng(0), []
+        carry, rng, history = (
+            (task.params, optimizer.init(task.params)),
+            np.random.default_rng(0),
+            [],
+        )
         for _ in range(task.epochs):
             for batch in (batches or shuffled)(rng):
                 carry, value = step(carry, batch)
@@ -111,7 +119,14 @@ def scikit_learn(task, rate, classify):
         from sklearn.linear_model import SGDClassifier, SGDRegressor
 
         make = functools.partial(SGDClassifier, "log_loss") if classify else SGDRegressor
-        model = make(penalty=None, learning_rate="constant", eta0=rate, max_iter=task.epochs, tol=None, random_state=0)
+        model = make(
+            penalty=None,
+            learning_rate="constant",
+            eta0=rate,
+            max_iter=task.epochs,
+            tol=None,
+            random_state=0,
+        )
         with sklearn.config_context(assume_finite=True):
             model.fit(x, y)
         return measure({"w": model.coef_.ravel(), "b": model.intercept_[0]}, *task.data)
@@ -135,7 +150,10 @@ def pytorch(task, rate, kind, graphs=False):
         from torch.nn import functional
 
         x, y = tensors()
-        params = [torch.tensor(np.asarray(leaf), device=device, requires_grad=True) for leaf in jax.tree.leaves(task.params)]
+        params = [
+            torch.tensor(np.asarray(leaf), device=device, requires_grad=True)
+            for leaf in jax.tree.leaves(task.params)
+        ]
 
         def loss(x, y):
             if kind == "network":
@@ -143,9 +161,17 @@ def pytorch(task, rate, kind, graphs=False):
                     x = torch.addmm(bias, x, weights).relu()
                 return functional.cross_entropy(torch.addmm(params[-1], x, params[-2]), y)
             z = torch.addmv(params[0], x, params[1])
-            return functional.mse_loss(z, y) / 2 if kind == "squared" else functional.binary_cross_entropy_with_logits(z, y)
+            return (
+                functional.mse_loss(z, y) / 2
+                if kind == "squared"
+                else functional.binary_cross_entropy_with_logits(z, y)
+            )
 
-        optimizer = torch.optim.Adam(params, rate, fused=True, capturable=graphs) if kind == "network" else torch.optim.SGD(params, rate, fused=True)
+        optimizer = (
+            torch.optim.Adam(params, rate, fused=True, capturable=graphs)
+            if kind == "network"
+            else torch.optim.SGD(params, rate, fused=True)
+        )
         total = torch.zeros((), device=device)
 
         def step(chosen):
@@ -185,12 +211,18 @@ def _graphed(torch, step, size):
 
 def expert_while(loss, start, optimizer, tolerance, unroll):
     """Descends until the gradient is small, testing it every `unroll` steps."""
-    step = _step(loss, optimizer)
+    step = optax_step(loss, optimizer)
 
     @jax.jit
     def run(start):
-        steps = lambda carry: jax.lax.scan(lambda c, _: step(c, ()), carry, length=unroll, unroll=True)[0]
-        unfinished = lambda carry: jnp.linalg.norm(jax.grad(loss)(carry[0])) > tolerance
-        return loss(jax.lax.while_loop(unfinished, steps, (start, optimizer.init(start)))[0])
+        def steps(loop):
+            carry = jax.lax.scan(lambda c, _: step(c, ()), loop[1], length=unroll, unroll=True)[0]
+            return loop[0] + unroll, carry
+
+        steep = lambda params: jnp.linalg.norm(jax.grad(loss)(params)) > tolerance
+        unfinished = lambda loop: (loop[0] < 10**6) & steep(loop[1][0])
+        return loss(
+            jax.lax.while_loop(unfinished, steps, (0, (start, optimizer.init(start))))[1][0]
+        )
 
     return lambda: run(start)

@@ -24,7 +24,9 @@ def table(rows, features, dtype="float32"):
     noise = rng.logistic(size=rows).astype(np.float32)
     targets = {"squared": z + noise, "logistic": 3 * z + noise > 0}
     classes = x[:, :10].argmax(1)
-    return jnp.asarray(x, dtype), {k: jnp.asarray(y, dtype) for k, y in targets.items()} | {"network": jnp.asarray(classes)}
+    return jnp.asarray(x, dtype), {k: jnp.asarray(y, dtype) for k, y in targets.items()} | {
+        "network": jnp.asarray(classes)
+    }
 
 
 def linear_task(kind, rows, features, size, epochs, dtype="float32"):
@@ -35,7 +37,13 @@ def linear_task(kind, rows, features, size, epochs, dtype="float32"):
 
 def network_task(widths, rows, size, epochs):
     x, targets = table(rows, widths[0])
-    return Task(training.network, jax.device_put(training.network_start(*widths)), (x, targets["network"]), size, epochs)
+    return Task(
+        training.network,
+        jax.device_put(training.network_start(*widths)),
+        (x, targets["network"]),
+        size,
+        epochs,
+    )
 
 
 def ours(task, by_rows=True, **options):
@@ -48,7 +56,11 @@ def shape(rows, features):
 
 
 def mini_batches(scale):
-    for rows, features in ((5_000_000 // scale, 20), (500_000 // scale, 100), (1_000_000 // scale, 20)):
+    for rows, features in (
+        (5_000_000 // scale, 20),
+        (500_000 // scale, 100),
+        (1_000_000 // scale, 20),
+    ):
         first_benchmark = rows == 1_000_000 // scale
         for kind in ("logistic",) if first_benchmark else ("squared", "logistic"):
             for size in (1, 32, 256):
@@ -57,30 +69,57 @@ def mini_batches(scale):
                 if size == 1:
                     against["scikit-learn"] = rivals.scikit_learn(task, rate, kind == "logistic")
                 work = f"{kind}, {shape(rows, features)}, batch {size}"
-                yield from race(work, ours(task, learning_rate=rate), against, dict.fromkeys(against, 2), rounds=3)
+                yield from race(
+                    work,
+                    ours(task, learning_rate=rate),
+                    against,
+                    dict.fromkeys(against, 2),
+                    rounds=3,
+                )
                 if size == 1 and kind == "logistic" and not first_benchmark:
                     on_host = task._replace(data=tuple(map(np.array, task.data)))
                     del against[EXPERT]
-                    yield from race(f"{work}, from NumPy", ours(on_host, learning_rate=rate), against, {"scikit-learn": 2}, rounds=3)
+                    yield from race(
+                        f"{work}, from NumPy",
+                        ours(on_host, learning_rate=rate),
+                        against,
+                        {"scikit-learn": 2},
+                        rounds=3,
+                    )
 
 
 def python_loops(scale):
     for size, rows in ((1, 20_000 // scale), (32, 500_000 // scale)):
         task, rate = linear_task("logistic", rows, 100, size, 1), 1e-3 * size**0.5
-        against = {"usual JAX": rivals.usual(task, optax.sgd(rate)), "PyTorch": rivals.pytorch(task, rate, "logistic")}
+        against = {
+            "usual JAX": rivals.usual(task, optax.sgd(rate)),
+            "PyTorch": rivals.pytorch(task, rate, "logistic"),
+        }
         work = f"logistic, {shape(rows, 100)}, batch {size}"
-        yield from race(work, ours(task, learning_rate=rate), against, dict.fromkeys(against, 20), rounds=3)
+        yield from race(
+            work, ours(task, learning_rate=rate), against, dict.fromkeys(against, 20), rounds=3
+        )
 
 
 def full_batches(scale):
     on_gpu = jax.default_backend() == "gpu"
     wide = (8_000_000, 1) if on_gpu else (1_000_000, 1.5)
-    for rows, features, target in ((wide[0] // scale, 128, wide[1]), (5_000_000 // scale, 20, 1.3 if on_gpu else 1)):
+    for rows, features, target in (
+        (wide[0] // scale, 128, wide[1]),
+        (5_000_000 // scale, 20, 1.3 if on_gpu else 1),
+    ):
         for kind in ("squared", "logistic"):
             task = linear_task(kind, rows, features, None, 200 if on_gpu else 20)
-            yield from _against_hand_derived(f"{kind}, {shape(rows, features)}, full batch", task, getattr(by_hand, kind), {"NumPy by hand": 2, "JAX by hand": target})
+            yield from _against_hand_derived(
+                f"{kind}, {shape(rows, features)}, full batch",
+                task,
+                getattr(by_hand, kind),
+                {"NumPy by hand": 2, "JAX by hand": target},
+            )
     task = network_task((64, 64, 10), 100_000 // scale, None, 20)
-    yield from _against_hand_derived(f"64-64-10 network, {len(task.data[1]):,} rows, full batch", task, by_hand.network, {})
+    yield from _against_hand_derived(
+        f"64-64-10 network, {len(task.data[1]):,} rows, full batch", task, by_hand.network, {}
+    )
 
 
 def _against_hand_derived(work, task, derived, targets):
@@ -91,19 +130,34 @@ def _against_hand_derived(work, task, derived, targets):
         "JAX by hand": rivals.expert(task, optax.sgd(0.1), value_and_grad=in_jax),
         "jaxgd with grad=": ours(task, learning_rate=0.1, grad=grad),
     }
-    error = max(jaxgd.diagnostics.check_gradient(task.loss, grad, task.params, task.data).errors.values())
+    error = max(
+        jaxgd.diagnostics.check_gradient(task.loss, grad, task.params, task.data).errors.values()
+    )
     for row in race(work, ours(task, learning_rate=0.1), against, targets, rounds=3, rtol=1e-3):
         yield row | {"gradient error": error}
 
 
 def networks(scale):
     on_gpu = jax.default_backend() == "gpu"
-    for widths, size, rows, target in (((16, 64, 64, 10), 32, 200_000, 1.3), ((784, 256, 10), 128, 60_000, 1)):
+    for widths, size, rows, target in (
+        ((16, 64, 64, 10), 32, 200_000, 1.3),
+        ((784, 256, 10), 128, 60_000, 1),
+    ):
         task = network_task(widths, rows // scale, size, 20 if on_gpu else 2)
-        against = {EXPERT: rivals.experts(task, optax.adam(1e-3)), "PyTorch": rivals.pytorch(task, 1e-3, "network", graphs=on_gpu)}
+        against = {
+            EXPERT: rivals.experts(task, optax.adam(1e-3)),
+            "PyTorch": rivals.pytorch(task, 1e-3, "network", graphs=on_gpu),
+        }
         targets = {EXPERT: 1, "PyTorch": 2} if on_gpu else {EXPERT: target, "PyTorch": 1}
         work = f"{'-'.join(map(str, widths))} network, batch {size}, Adam"
-        yield from race(work, ours(task, by_rows=False, optimizer=optax.adam(1e-3)), against, targets, rounds=3, rtol=0.3)
+        yield from race(
+            work,
+            ours(task, by_rows=False, optimizer=optax.adam(1e-3)),
+            against,
+            targets,
+            rounds=3,
+            rtol=0.3,
+        )
 
 
 def rosenbrock(x):
@@ -113,16 +167,38 @@ def rosenbrock(x):
 def tiny_steps(scale):
     """The targets are for a machine with a GPU, where jaxgd may choose the host's CPU."""
     on_gpu = jax.default_backend() == "gpu"
-    start, adam = np.zeros(100, np.float32), optax.adam(1e-2)
-    against = {name: rivals.expert_while(rosenbrock, start, adam, 1e-2, unroll) for name, unroll in (("plain", 1), ("unrolled", 16))}
-    run = lambda: jaxgd.minimize(rosenbrock, start, optimizer=adam, stop=jaxgd.stop.gradient_norm(1e-2), max_steps=10**6).loss
-    yield from race("Rosenbrock, 100 variables, Adam to a tolerance", run, against, {"plain": 8, "unrolled": 1.5} if on_gpu else {}, rtol=10)
+    start, adam = np.zeros(100, np.float32), optax.adam(2e-3)
+    against = {
+        name: rivals.expert_while(rosenbrock, start, adam, 0.1, unroll)
+        for name, unroll in (("plain", 1), ("unrolled", 16))
+    }
+    run = lambda: (
+        jaxgd.minimize(
+            rosenbrock, start, optimizer=adam, stop=jaxgd.stop.gradient_norm(0.1), max_steps=10**6
+        ).loss
+    )
+    yield from race(
+        "Rosenbrock, 100 variables, Adam to a tolerance",
+        run,
+        against,
+        {"plain": 8, "unrolled": 1.5} if on_gpu else {},
+        rtol=10,
+    )
     for size, epochs, targets in ((1, 1, (8, 1.5, None)), (256, 40, (1.2, 1, 2))) if on_gpu else ():
         task, rate = linear_task("logistic", 500_000 // scale, 100, size, epochs), 1e-4 * size
-        against = {name: rivals.expert(task, optax.sgd(rate), unroll=unroll) for name, unroll in (("plain", 1), ("unrolled", 16))}
+        against = {
+            name: rivals.expert(task, optax.sgd(rate), unroll=unroll)
+            for name, unroll in (("plain", 1), ("unrolled", 16))
+        }
         against["PyTorch with CUDA graphs"] = rivals.pytorch(task, rate, "logistic", graphs=True)
         task = task._replace(data=tuple(map(np.array, task.data))) if size == 1 else task
-        yield from race(f"logistic, 100 features, batch {size}", ours(task, learning_rate=rate), against, dict(zip(against, targets)), rounds=3)
+        yield from race(
+            f"logistic, 100 features, batch {size}",
+            ours(task, learning_rate=rate),
+            against,
+            dict(zip(against, targets)),
+            rounds=3,
+        )
 
 
 def shapes(scale):
@@ -145,22 +221,50 @@ def shapes(scale):
         (200_003, 64, 32, 5, "bfloat16"),
     ):
         with jax.enable_x64(dtype == "float64"):
-            task, rate = linear_task("logistic", rows, features, size, max(1, epochs // scale), dtype), 0.1 / features**0.5 * min(size or 99, 99) / 99
+            task, rate = (
+                linear_task("logistic", rows, features, size, max(1, epochs // scale), dtype),
+                0.1 / features**0.5 * min(size or 99, 99) / 99,
+            )
             work = f"logistic, {rows:,} × {features}, batch {size or 'full'}, {dtype}"
-            yield from race(work, ours(task, learning_rate=rate, stop=None), {EXPERT: rivals.experts(task, optax.sgd(rate))}, {EXPERT: 0.9})
+            yield from race(
+                work,
+                ours(task, learning_rate=rate, stop=None),
+                {EXPERT: rivals.experts(task, optax.sgd(rate))},
+                {EXPERT: 0.9},
+            )
     for layers, size in ((10, 32), (100, 32), (100, None)):
-        task = network_task((10,) * (layers + 1), 256, size, 2400 // (layers * scale) * (4 if size is None else 8))
+        task = network_task(
+            (10,) * (layers + 1), 256, size, 2400 // (layers * scale) * (4 if size is None else 8)
+        )
         against = {EXPERT: rivals.expert(task, optax.adam(1e-4))}
         work = f"network of {2 * layers} leaves, batch {size or 'full'}"
-        yield from race(work, ours(task, False, optimizer=optax.adam(1e-4), stop=None), against, {EXPERT: 0.9}, rounds=3, rtol=0.2)
+        yield from race(
+            work,
+            ours(task, False, optimizer=optax.adam(1e-4), stop=None),
+            against,
+            {EXPERT: 0.9},
+            rounds=3,
+            rtol=0.2,
+        )
 
 
 def sweeps(scale):
     task, rates = linear_task("logistic", 200_000 // scale, 50, 64, 5), np.geomspace(1e-3, 1, 64)
     run = lambda: jaxgd.sweep(*task[:3], learning_rate=rates, batch_size=64, epochs=5).loss.min()
-    program = jax.jit(jax.vmap(lambda rate, *args: rivals.expert_program(task.loss, optax.sgd(rate), 64, 5)(*args), (0, None, None)))
+    program = jax.jit(
+        jax.vmap(
+            lambda rate, *args: rivals.expert_program(task.loss, optax.sgd(rate), 64, 5)(*args),
+            (0, None, None),
+        )
+    )
     against = {
         "64 calls of minimize": lambda: min(task.fit(learning_rate=rate).loss for rate in rates),
         "vmap of expert JAX": lambda: program(rates, task.params, task.data)[0].min(),
     }
-    yield from race(f"64 rates, logistic, {shape(*task.data[0].shape)}, batch 64", run, against, dict(zip(against, (8, 1))), rounds=3)
+    yield from race(
+        f"64 rates, logistic, {shape(*task.data[0].shape)}, batch 64",
+        run,
+        against,
+        dict(zip(against, (8, 1))),
+        rounds=3,
+    )

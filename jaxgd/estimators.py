@@ -283,7 +283,9 @@ class GDClassifier(ClassifierMixin, _LinearModel):
         watches = self.batch_size is None and not (self.l1 or self.l2)
         rule = stop.converged() | stop.target_loss(_SEPARATED) if watches else stop.converged()
         pinned = 0 if binary else len(known) - len(self._params["b"])
-        multinomial = lambda logits, y: losses.categorical_cross_entropy(jnp.pad(logits, (pinned, 0)), y)
+        multinomial = lambda logits, y: losses.categorical_cross_entropy(
+            jnp.pad(logits, (pinned, 0)), y
+        )
         row_loss = losses.binary_cross_entropy if binary else multinomial
         self._descend(row_loss, X, labels, weights, 1.0, partial, stop=rule)
         if self.result_.status == Status.STOPPED:

@@ -77,6 +77,13 @@ def test_logistic_regression_on_raw_correlated_columns(rows, features):
     assert result.converged and gradient @ np.linalg.solve(hessian, gradient) < 1e-6
 
 
+def test_a_hand_derived_gradient_with_many_rows():
+    data = regression(40_000, 30)
+    result = minimize(row_squared, np.zeros(30), data, grad=squared_gradient)
+    assert result.converged
+    assert_allclose(result.params, least_squares(*data), rtol=1e-4)
+
+
 def test_it_backs_off_from_where_the_loss_is_not_defined():
     for size in (1, 300):
         result = minimize(lambda x: jnp.sum(x - jnp.log(x)), np.full(size, 100.0))

@@ -68,6 +68,13 @@ def test_a_short_last_batch_is_weighted_by_its_rows_and_trained_on():
     assert (dropped.params, dropped.steps, dropped.history.loss[0]) == (0, 1, 10)
 
 
+def test_wide_rows_step_as_narrow_ones_do():
+    wide = np.pad(DATA[0], ((0, 0), (0, 597))), DATA[1]
+    options = {"batch_size": 7, "learning_rate": 0.1, "epochs": 2}
+    result = jaxgd.minimize(row_squared, np.zeros(600), wide, **options)
+    assert_allclose(result.params[:3], fit(**options).params, rtol=1e-5)
+
+
 def test_a_short_batch_is_not_padded():
     loss = jaxgd.per_example(lambda w, x: (w - jnp.log(x)) ** 2)
     result = jaxgd.minimize(

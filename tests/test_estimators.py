@@ -50,7 +50,11 @@ def test_the_tutorial_classification_with_text_labels(tutorial):
 def test_certified_coefficients(reference, name):
     problem, intercept = nist.linear(name), not name.startswith("NoInt")
     model = GDRegressor(fit_intercept=intercept).fit(problem.x[:, intercept:], problem.y)
-    assert_allclose([*[model.intercept_] * intercept, *model.coef_], problem.certified, rtol=1e-4 if name == 'Filip' else 1e-5)
+    assert_allclose(
+        [*[model.intercept_] * intercept, *model.coef_],
+        problem.certified,
+        rtol=1e-4 if name == "Filip" else 1e-5,
+    )
 
 
 def test_awkward_columns():

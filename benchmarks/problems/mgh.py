@@ -13,6 +13,10 @@ class Function(NamedTuple):
     start: list
     minima: tuple = (0.0,)  # the published values, local minima included
 
+    @property
+    def starts(self):
+        return np.array([self.start], float)
+
     def loss(self, x):
         return jnp.sum(self.residuals(x) ** 2)
 

@@ -114,3 +114,11 @@ def linear(name):
     design = x**powers if x.shape[1] == 1 else np.c_[np.ones(len(y)), x]
     squares = float(re.findall(r"^Residual +\d+ +(\S+)", text, re.M)[0])
     return Fit(lambda b, x: x @ b, design, y, np.zeros((1, len(values))), values, squares)
+
+
+def tutorial(name):
+    """One of the tutorial's regressions, with NumPy's solution for a certified one."""
+    table = np.loadtxt(REFERENCE / "tutorial" / name, delimiter=",")
+    design, y = np.c_[np.ones(len(table)), table[:, :-1]], table[:, -1]
+    values, (squares,), *_ = np.linalg.lstsq(design, y)
+    return Fit(lambda b, x: x @ b, design, y, np.zeros((1, len(values))), values, squares)

@@ -10,7 +10,6 @@ import numpy as np
 from jaxgd._engine.state import Problem, State
 from jaxgd._parts.landscape import Landscape
 from jaxgd._parts.limits import Limits
-from jaxgd._parts.rows import Resident
 from jaxgd._parts.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves, all_finite, norm
@@ -97,7 +96,7 @@ def _steepest(problem: Problem, state: State) -> jax.Array:
     batching = problem.batching
 
     def on(batch: Leaves | None) -> jax.Array:
-        loss = problem.loss(state, None if batch is None else Resident(batch))
+        loss = problem.loss(state, None if batch is None else problem.rows.as_batch(batch))
         landscape = Landscape(loss, Limits(), state.params)
         x = landscape.flatten(state.params)
         steepest = extreme_curvatures(landscape, x, 16)[1]

@@ -17,7 +17,7 @@ from jaxgd._engine.state import (
 )
 from jaxgd._parts.adaptive import Adaptive
 from jaxgd._parts.step import reported
-from jaxgd._trees import Leaves, Tree, all_finite, cast_like, norm, select
+from jaxgd._trees import Leaves, Tree, all_finite, cast_like, norm, select, total
 
 UNKNOWN = -1.0  # in the history, for a gradient norm or a rate; NaN would spoil comparing results
 PATIENCE = 100  # steps without a new best, after which jaxgd's own method is held to have stalled
@@ -159,6 +159,9 @@ def _has_settled(epoch: Epoch, state: State) -> jax.Array:
         # The one reaches the very bottom within a few steps; the other is often level by chance.
         achieved *= eps
     settled = jnp.abs(loss - epoch.previous_loss) <= eps * (jnp.abs(loss) + achieved)
+    if not problem.is_exact:
+        size = lambda leaves: total([jnp.abs(leaf) for leaf in leaves])
+        settled &= size(epoch.move) <= eps**0.5 / 8 * (size(state.params) + size(state.start))
     return settled | (problem.has_own_method & (state.watch.since_best >= PATIENCE))
 
 

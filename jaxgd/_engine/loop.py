@@ -106,7 +106,9 @@ def _plain_steps(
     def step(number: jax.Array, carry: Any) -> Any:
         params, optimizer, model, tally = carry
         context = problem.context(state.seed, offset + number, model)
-        loss = Loss(problem.objective, problem.rows.as_batch(history.entry_at(block, number)), context)
+        loss = Loss(
+            problem.objective, problem.rows.as_batch(history.entry_at(block, number)), context
+        )
         outputs, gradient = evaluate(loss, problem.limits, params, optimizer)
         params, optimizer, _ = take_step(
             problem.method, problem.limits, loss, params, optimizer, outputs.value, gradient

@@ -44,7 +44,7 @@ def _minimum(problem: Problem, state: State) -> State:
     clock, watch = state.clock, state.watch
     params = reported(state.params, state.optimizer, problem.limits)
     loss = problem.loss(state)
-    landscape = Landscape(loss.with_trusted_gradient(), problem.limits, params)
+    landscape = Landscape(loss.with_trusted_gradient().in_plain_chunks(), problem.limits, params)
     x = landscape.flatten(params)
     patience = _STUCK_AFTER if problem.has_own_method else _STUCK_AFTER + clock.epoch // 8
     stuck = (watch.level >= patience) | (problem.has_own_method & (watch.since_best >= PATIENCE))

@@ -101,7 +101,7 @@ class Problem:
     def measure(self, state: "State", params: Leaves) -> jax.Array:
         """The loss that is reported: on all the data, with any penalty."""
         loss = Loss(self.evaluation or self.objective, self.rows, self.loss(state).context)
-        value = loss.outputs(params).value + self.limits.penalty(params)
+        value = loss.in_plain_chunks().outputs(params).value + self.limits.penalty(params)
         return value.astype(self.objective.outputs.value.dtype)
 
     def validate(self, state: "State", params: Leaves) -> jax.Array:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._parts.rows import Chunking
+from jaxgd._parts.rows import WIDE_ROW, Chunking
 
 KB, MB = 2**10, 2**20
 
@@ -18,7 +18,7 @@ def block_length(steps: int, batch_size: int, row_bytes: int, platform: str, str
     if streamed:
         rows = 8 * MB // max(row_bytes, 16)
     elif platform == "cpu":
-        rows = min(8192, 2 * MB // max(row_bytes, 1))
+        rows = 8192 if row_bytes >= WIDE_ROW else min(8192, 2 * MB // max(row_bytes, 1))
     else:
         rows = min(2**16, 32 * MB // max(row_bytes, 1))
     blocks = -(-steps // max(1, rows // batch_size))
@@ -32,7 +32,7 @@ def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
         return Chunking(max(256, 1024 * MB // per_row))
     # The gradient reads its rows twice. If that is what it waits for, make the second a cache hit.
     bound_by_reading = cost.flops <= 4 * cost.data_bytes and rows * cost.data_bytes >= 64 * MB
-    if bound_by_reading and cost.data_bytes <= 32 * KB:
+    if bound_by_reading and cost.data_bytes <= 8 * KB:
         return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
     return Chunking(max(256, 32 * MB // per_row))
 

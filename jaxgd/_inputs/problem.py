@@ -280,11 +280,7 @@ class _ObjectiveBuilder:
             return Chunking()
         chunking = plan.chunking(source.dataset.rows, self.cost, self.placement.platform)
         # Chunks issued together are slow to compile, which one last pass does not repay.
-        return (
-            chunking
-            if self.batching.is_full or chunking.together == 1
-            else Chunking((chunking.size or 1) * chunking.together)
-        )
+        return chunking if self.batching.is_full else chunking.merged()
 
 
 def _evaluator(tracer: LossTracer) -> LossTracer:

@@ -43,7 +43,9 @@ class Adaptive:
         usable = jnp.isfinite(value)
         count = state.count + 1
         t = count.astype(jnp.float32)
-        boldness = jnp.where(usable, jnp.minimum((1 + 2 / t) * state.boldness, 1), state.boldness / 2)
+        boldness = jnp.where(
+            usable, jnp.minimum((1 + 2 / t) * state.boldness, 1), state.boldness / 2
+        )
         share = boldness * jnp.minimum(1.5 * jax.lax.rsqrt(t), 1)
         fading = 0.4 / (t + 30)  # a long way from the start must not keep the steps large for ever
         regions = limits.regions(params, gradient) if limits.is_box else [None] * len(params)

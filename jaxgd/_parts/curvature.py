@@ -20,7 +20,9 @@ def sample_rows(landscape: Landscape) -> int | None:
     rows = max(4096, 64 * size) if size <= _SAMPLED_AT_MOST else 4096
     on_one_device = isinstance(loss.rows, Resident) and loss.rows.mesh is None
     worthwhile = size > _EXACT_ALWAYS and loss.rows.count >= 8 * rows
-    return rows if loss.objective.per_example and on_one_device and worthwhile else None
+    objective = loss.with_trusted_gradient().objective
+    any_rows = objective.per_example and not objective.gradients
+    return rows if any_rows and on_one_device and worthwhile else None
 
 
 def has_cheap_hessian(landscape: Landscape) -> bool:

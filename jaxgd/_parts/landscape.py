@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgd._parts.limits import Limits, Region, region
 from jaxgd._parts.objective import Context, Loss
-from jaxgd._parts.rows import Chunking, Resident
+from jaxgd._parts.rows import Resident
 from jaxgd._staging.analysis import profile
 from jaxgd._trees import Leaves, cast_like
 
@@ -80,13 +80,11 @@ class Landscape:
 
     def hessian_times(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
         """The Hessian times one vector, or times each row of a matrix, in one pass over the data."""
-        objective = self.loss.objective
+        loss = self.loss.with_trusted_gradient().in_plain_chunks()
+        objective = loss.objective
         widest = max(profile(traced.program).widest for traced in objective.losses.values())
-        loss = self.loss
-        if objective.per_example and objective.chunking.together > 1 and vectors.ndim == 2:
-            loss = loss.with_objective(chunking=Chunking(4096))  # products now, no longer reads
         if objective.per_example:
-            widest *= min(loss.rows.count, loss.objective.chunking.size or loss.rows.count)
+            widest *= min(loss.rows.count, objective.chunking.size or loss.rows.count)
         at_once = max(1, _WORKING_ELEMENTS // max(widest, 1))
 
         def on_chunk(chunk: Leaves, context: Context) -> jax.Array:
@@ -122,4 +120,4 @@ class Landscape:
     def on_sample(self, rows: int) -> "Landscape":
         assert isinstance(self.loss.rows, Resident)
         loss = dataclasses.replace(self.loss, rows=self.loss.rows.sample(rows))
-        return Landscape(loss.with_objective(chunking=Chunking(4096)), self.limits, self.like)
+        return Landscape(loss, self.limits, self.like)

@@ -126,6 +126,12 @@ class Loss:
     def with_objective(self, **changes: Any) -> "Loss":
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))
 
+    def in_plain_chunks(self) -> "Loss":
+        """One large chunk for each group of small ones: a little slower, far quicker to compile."""
+        if self.objective.gradients:  # traced for the sizes as they are
+            return self
+        return self.with_objective(chunking=self.objective.chunking.merged())
+
     def with_trusted_gradient(self) -> "Loss":
         """Autodiff in place of a hand-derived gradient, wherever it can see through the loss."""
         plain = self.with_objective(gradients={})

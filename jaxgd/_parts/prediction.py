@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._parts.curvature import Eigen, Preconditioner, decompose, has_cheap_hessian, precondition
+from jaxgd._parts.curvature import Eigen, Preconditioner, decompose, has_cheap_hessian, precondition, sample_rows
 from jaxgd._parts.landscape import Landscape
 from jaxgd._parts.limits import Region
 from jaxgd._parts.shuffle import random_signs
@@ -75,8 +75,15 @@ def _iterative_model(landscape: Landscape, x: jax.Array, value: jax.Array, regio
     image = hessian_times(signs)
 
     def predict(slope: jax.Array, enough: jax.Array, too_much: jax.Array) -> Prediction:
-        # What conjugate gradients have not yet found is at most this.
-        unseen = lambda solve: solve.residual @ solve.residual / (2 * shift)
+        def unseen(solve: _Solve) -> jax.Array:
+            """The most that conjugate gradients can have missed so far."""
+            bound = solve.residual @ solve.residual / (2 * shift)
+            if preconditioner.inverse is None:
+                return bound
+            # The sample's own rows give the whole at least their share of its curvature.
+            share = (sample_rows(landscape) or 1) / landscape.loss.rows.count
+            return jnp.minimum(bound, solve.energy / (2 * share))
+
         decided = lambda solve: (solve.gain + unseen(solve) <= enough) | (solve.gain > too_much)
         settled = lambda solve: decided(solve) | (unseen(solve) <= solve.gain / 10)
         solve = _conjugate_gradients(hessian_times, shift, preconditioner, scale * slope, settled)
@@ -89,7 +96,7 @@ def _iterative_model(landscape: Landscape, x: jax.Array, value: jax.Array, regio
 
         probe = _conjugate_gradients(hessian_times, shift, preconditioner, image, explored)
         softer = select(probe.least_curvature < solve.least_curvature, probe, solve)
-        return Prediction(gain, gain, softer.softest, softer.least_curvature)
+        return Prediction(gain, solve.gain, softer.softest, softer.least_curvature)
 
     return Model(preconditioner.scale, region.free & (image == 0), predict)
 

@@ -11,6 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgd._parts.shuffle import shuffled
 from jaxgd._trees import Leaves, Tree, pytree, static, zeros_like
 
+# Bytes. Such rows are read at full speed one at a time, so gathering ahead only adds a copy.
+WIDE_ROW = 2048
+
 
 class Rows(Protocol):
     @property
@@ -24,7 +27,7 @@ class Rows(Protocol):
     ) -> Leaves:
         """`number` batches from position `start` of an epoch; no seed means stored order.
 
-        Positions past the end hold rows that are never used.
+        Each is opaque until `as_batch`. Positions past the end hold rows that are never used.
         """
 
     def as_batch(self, leaves: Leaves) -> "Resident":
@@ -43,7 +46,9 @@ class Resident:
         return self.leaves[0].shape[0] if self.leaves else 1
 
     def slice(self, start: jax.Array | int, size: int) -> Leaves:
-        cut = lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False)
+        cut = lambda leaf: jax.lax.dynamic_slice_in_dim(
+            leaf, start, size, allow_negative_indices=False
+        )
         return [self._spread(leaf if size == self.count else cut(leaf)) for leaf in self.leaves]
 
     def batches(
@@ -52,11 +57,19 @@ class Resident:
         offsets = jnp.arange(number * size, dtype=jnp.int32)
         positions = start + jnp.minimum(offsets, self.count - 1 - start)
         chosen = positions if seed is None else shuffled(seed, epoch, positions, self.count)
-        return self.as_batch(self._take(chosen.reshape(number, size))).leaves
+        chosen = chosen.reshape(number, size)
+        return [chosen] if self._is_wide else self._whole(self._take(chosen))
 
     def as_batch(self, leaves: Leaves) -> "Resident":
+        return Resident(self._whole(self._take(leaves[0]) if self._is_wide else leaves), self.mesh)
+
+    @property
+    def _is_wide(self) -> bool:
+        return sum(x.size * x.dtype.itemsize for x in self.leaves) >= WIDE_ROW * self.count
+
+    def _whole(self, leaves: Leaves) -> Leaves:
         # Whole on every device until the loss takes its share, or XLA would exchange rows.
-        return Resident([self._spread(leaf, split=False) for leaf in leaves], self.mesh)
+        return [self._spread(leaf, split=False) for leaf in leaves]
 
     def sample(self, size: int) -> "Resident":
         """A fixed random subset."""
@@ -82,6 +95,9 @@ class Chunking:
 
     size: int | None = None
     together: int = 1  # chunks issued at once, which XLA's CPU runtime spreads over the cores
+
+    def merged(self) -> "Chunking":
+        return Chunking(self.size and self.size * self.together)
 
     def sizes(self, rows: int) -> set[int]:
         """The row counts that `average` will ask for."""

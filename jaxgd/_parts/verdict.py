@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     eps = landscape.eps
     tight = jnp.maximum(jnp.maximum(2 * run.resolution, 1e-12), run.tolerance)
-    loose = jnp.maximum(tight, eps**0.55)
+    loose = jnp.maximum(tight, max(eps**0.55, 2e-8))
     value, gradient = landscape.value_and_gradient(x)
     region = landscape.region(x, gradient)
     model = local_model(landscape, x, value, region)
@@ -48,17 +48,17 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     negligible = noise.value + eps * jnp.abs(value) + jnp.sum((tight * size) ** 2) / 2
     tolerable = jnp.minimum(jnp.sum((loose * size) ** 2), eps * run.achieved)
     tolerable = jnp.maximum(negligible, jnp.where(run.stuck, tolerable, 0))
-    prediction = model.predict(slope, negligible, tolerable)
+    closer = jnp.where(run.stuck, loose, jnp.maximum(tight, max(eps**0.55 / 10, 2e-8)))
+    nearby = jnp.sum((closer * size) ** 2)
+    prediction = model.predict(slope, jnp.minimum(negligible, nearby), tolerable)
 
     # A constant added to the loss makes any gain negligible, so the parameters must be close too.
     quiet = jnp.abs(slope) <= 4 * noise.gradient
     close = jnp.abs(scale * slope) * scale <= loose * _at_least_one(x)
-    closer = jnp.where(run.stuck, loose, jnp.maximum(tight, loose / 10))
-    jointly_close = prediction.clear_gain <= jnp.sum((closer * size) ** 2)
     predicted_minimum = (
         (prediction.gain <= tolerable)
         & (_is_trustworthy(prediction.gain - prediction.clear_gain, value, negligible))
-        & (jointly_close | quiet.all())
+        & ((prediction.clear_gain <= nearby) | quiet.all())
         & jnp.where(model.flat, slope == 0, close | quiet).all()
         & (prediction.least_curvature > -1e-2)
     )
@@ -142,11 +142,13 @@ def _walk(
 
     It crosses no ridge, so a lower point that it finds is in the same basin.
     """
+    # A gradient that autodiff could not check may be wrong, and only short strides show a slope.
+    boldness = 16 if landscape.loss.objective.gradients else 256
 
     def walk(best: tuple[jax.Array, jax.Array], direction: jax.Array) -> tuple[tuple, jax.Array]:
         span = jnp.max(jnp.abs(direction) / extent)
         direction /= jnp.where(span > 0, span, 1)
-        noticeable = 16 * jnp.sqrt(margin) / jnp.linalg.norm(direction / scale)
+        noticeable = boldness * jnp.sqrt(margin) / jnp.linalg.norm(direction / scale)
         # Powers of two, so that a walk inwards visits zero exactly.
         stride = 2 ** jnp.floor(
             jnp.log2(jnp.clip(jnp.nan_to_num(noticeable), landscape.eps, 2**-6))

@@ -1,0 +1,137 @@
+"""Data on disk, sparse data, checkpoints, and growth with size."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from scipy import sparse
+
+import jaxgd
+from benchmarks import rivals
+from benchmarks.problems import training
+from benchmarks.speed import linear_task, ours, shape
+from benchmarks.timing import race
+
+CAP = 500 * 2**20  # bytes for the whole process; the file is four times this
+
+
+def _task_on_disk(directory, size):
+    data = tuple(np.load(Path(directory) / name, mmap_mode="r") for name in ("x.npy", "y.npy"))
+    return training.Task(
+        training.logistic, training.linear_start(100), data, size, 1 if size else 2
+    )
+
+
+def _peak(*arguments):
+    """A fresh process's peak resident bytes before and after a run."""
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, *map(str, arguments)], capture_output=True, check=True
+    )
+    return list(map(int, done.stdout.split()))
+
+
+def from_disk(scale):
+    rows, rng = 4 * CAP // 400 // scale, np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as directory:
+        x = np.lib.format.open_memmap(f"{directory}/x.npy", "w+", np.float32, (rows, 100))
+        rng.standard_normal(out=x, dtype=np.float32)
+        np.save(f"{directory}/y.npy", (x[:, 0] + rng.logistic(size=rows) > 0).astype(np.float32))
+        x.flush()
+        for size in (32, 256, None):
+            task, rate = _task_on_disk(directory, size), 1e-5 * (size or 1e5)
+            resident = task._replace(data=tuple(map(jax.numpy.array, task.data)))
+            against = {"jaxgd in memory": ours(resident, learning_rate=rate)}
+            if size:  # reading the file in order spares the loop the cost of a shuffle
+                in_order = lambda _, t=task: (
+                    [np.asarray(leaf[at : at + t.batch_size]) for leaf in t.data]
+                    for at in range(0, rows, t.batch_size)
+                )
+                against["a Python loop"] = rivals.usual(resident, optax.sgd(rate), in_order)
+            work = f"logistic, {shape(rows, 100)}, batch {size or 'full'}"
+            peak = _peak("disk", directory, size or 0)[1] // 2**20
+            for row in race(
+                work,
+                ours(task, learning_rate=rate),
+                against,
+                {"jaxgd in memory": 0.7, "a Python loop": 5},
+                rounds=3,
+            ):
+                yield row | {"peak MB": peak}
+
+
+def sparse_features(scale):
+    rng, rows = np.random.default_rng(0), 100_000 // scale
+    x = sparse.random_array(
+        (rows, rows), density=20 / rows, rng=rng, format="csr", dtype=np.float32
+    )
+    y = 1.0 * (x @ rng.normal(size=rows) + rng.logistic(size=rows) > 0)
+    score = lambda w, b: float(training.logistic({"w": w, "b": b}, x, y).mean())
+
+    def by_sgd():
+        from sklearn.linear_model import SGDClassifier
+
+        model = SGDClassifier(
+            "log_loss", penalty=None, learning_rate="constant", eta0=0.004, max_iter=5, tol=None
+        ).fit(x, y)
+        return score(model.coef_[0], model.intercept_)
+
+    task = training.Task(training.logistic, training.linear_start(rows), (x, y), 256, 5)
+    yield from race(
+        f"logistic, {rows:,} × {rows:,}, 20 entries a row, batch 256",
+        ours(task, learning_rate=256 * 0.004),
+        {"scikit-learn, batch 1": by_sgd},
+    )
+
+
+def checkpoints(scale):
+    task = linear_task("logistic", 1_000_000 // scale, 20, 32, 400)
+
+    def saving():
+        with tempfile.TemporaryDirectory() as directory:
+            return task.fit(learning_rate=0.01, stop=None, checkpoint=directory).loss
+
+    yield from race(
+        "a run with checkpoints",
+        saving,
+        {"without": ours(task, False, learning_rate=0.01, stop=None)},
+        {"without": 0.95},
+        rounds=1,
+    )
+
+
+def growth(scale):
+    for size in (32, None):
+        for rows in (2_000_000 // scale, 20_000_000 // scale):
+            before, after, microseconds = _peak("memory", rows, size or 0)
+            yield {
+                "work": f"logistic, {shape(rows, 20)}, batch {size or 'full'}",
+                "ns a row and epoch": 1e3 * microseconds / rows / 3,
+                "data MB": rows * 84 // 2**20,
+                "further MB": (after - before) // 2**20,
+            }
+
+
+def _measure(kind, where, size):
+    peak = lambda: int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    if kind == "disk":
+        task = _task_on_disk(where, int(size) or None)
+    else:
+        x = np.random.default_rng(0).random((int(where), 20), np.float32)
+        task = training.Task(
+            training.logistic, training.linear_start(20), (x, x[:, 0].round()), int(size) or None, 3
+        )
+        jaxgd.minimize(lambda x: x**2, 1.0)  # loads the compiler
+    before, run = peak(), ours(task, learning_rate=0.01)
+    float(run())
+    after, began = peak(), time.perf_counter()
+    float(run())
+    print(before, after, int(1e6 * (time.perf_counter() - began)))
+
+
+if __name__ == "__main__":
+    _measure(*sys.argv[1:])

@@ -1,0 +1,59 @@
+"""Fits a linear regression by batch, stochastic and mini-batch descent.
+
+    python examples/three_modes.py [table.csv]
+
+A table needs a header row, and its last column is the target. The default is the diabetes data
+that scikit-learn ships.
+"""
+
+import sys
+
+import numpy as np
+import optax
+import pandas as pd
+from sklearn.datasets import load_diabetes
+
+import jaxgd
+
+
+@jaxgd.per_example
+def loss(p, x, y):
+    return (x @ p["w"] + p["b"] - y) ** 2 / 2
+
+
+def read(path):
+    table = pd.read_csv(path, index_col=False)
+    if pd.to_numeric(table.columns, errors="coerce").notna().all():  # no header after all
+        table = pd.read_csv(path, header=None)
+    unusable = [name for name in table if name not in table.select_dtypes(["number", "bool"])]
+    if unusable or table.shape[1] < 2 or table.isna().any(axis=None):
+        problem = f"column {unusable[0]!r} is not numeric" if unusable else "it lacks some"
+        sys.exit(f"{path} must have comma-separated numbers in every cell, but {problem}.")
+    return table.astype(float)
+
+
+def main(path=None):
+    table = load_diabetes(as_frame=True, scaled=False).frame if path is None else read(path)
+    x, y = table.iloc[:, :-1], table.iloc[:, -1]
+    x = (x - x.mean()) / x.std().replace(0, 1)  # one rate has to suit every column
+    start, decay = {"w": np.zeros(x.shape[1]), "b": 0}, optax.cosine_decay_schedule
+    fit = lambda **mode: jaxgd.minimize(loss, start, (x, y), **mode)
+    rate = 1 / (x.shape[1] + 1)  # stable for any standardised table
+    results = {
+        "batch": fit(learning_rate=rate, epochs=50_000),
+        "stochastic": fit(
+            batch_size=1, learning_rate=jaxgd.by_epoch(decay(rate / 10, 50)), epochs=50
+        ),
+        "mini-batch": fit(
+            batch_size=32, learning_rate=jaxgd.by_epoch(decay(rate, 500)), epochs=500
+        ),
+        "nothing tuned": fit(),
+    }
+    print(f"{len(y)} rows, {x.shape[1]} features")
+    for mode, result in results.items():
+        print(f"{mode:>13}: loss {result.loss:.6g} after {result.steps:,} steps, {result.status}")
+    return results
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

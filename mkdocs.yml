@@ -1,0 +1,28 @@
+site_name: jaxgd
+theme: readthedocs
+strict: true
+validation:
+  anchors: warn
+nav:
+  - index.md
+  - modes.md
+  - verdicts.md
+  - features.md
+  - estimators.md
+  - scaling.md
+  - gpu.md
+  - migrating.md
+  - performance.md
+  - architecture.md
+  - checkpoint-format.md
+  - api.md
+  - contributing.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            members_order: source

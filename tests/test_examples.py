@@ -1,0 +1,131 @@
+"""Each example, against an answer that is known."""
+
+from importlib import import_module
+
+import matplotlib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_diabetes
+
+from jaxgd import Status
+from tests.common import ROOT, least_squares
+
+matplotlib.use("Agg")
+pytestmark = pytest.mark.slow
+research = lambda name: import_module(f"examples.research.{name}")
+
+
+@pytest.fixture
+def teach(tmp_path, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        results = import_module(f"examples.teaching.{name}").main(*arguments)
+        assert (tmp_path / f"{name}.png").stat().st_size > 5000
+        return list(results.values()) if isinstance(results, dict) else results
+
+    return run
+
+
+def test_three_modes(tmp_path):
+    example, (x, y) = import_module("examples.three_modes"), load_diabetes(return_X_y=True)
+    x = np.c_[np.ones(len(y)), x]
+    least = np.mean((x @ least_squares(x, y) - y) ** 2) / 2
+    assert_allclose([result.loss for result in example.main().values()], least, rtol=0.005)
+    for header in ("", "x,y\n"):
+        (tmp_path / "table.csv").write_text(header + "1,2\n3,4\n")
+        assert_array_equal(example.read(tmp_path / "table.csv"), [[1, 2], [3, 4]])
+    (tmp_path / "table.csv").write_text("x,y\n1,2\nOslo,4\n")
+    with pytest.raises(SystemExit, match="column 'x'"):
+        example.read(tmp_path / "table.csv")
+
+
+def test_from_disk(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    example = import_module("examples.from_disk")
+    for result in example.main(900_000).values():
+        assert_allclose(result.params, example.TRUTH, atol=0.005)
+
+
+def test_max_likelihood():
+    e = research("max_likelihood")
+    assert_allclose(list(e.fit().params.values()), [e.SAMPLE.mean(), e.SAMPLE.std()], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("physics_informed", 1e-3), ("matrix_factorisation", 0.05)]
+)
+def test_what_is_recovered(name, most):
+    assert research(name).error(research(name).fit().params) < most
+
+
+def test_variational():
+    e = research("variational")
+    assert_allclose(list(e.fit().params.values()), list(e.POSTERIOR.values()), rtol=0.03)
+
+
+def test_flax_digits():
+    result = research("flax_digits").fit()
+    assert result.status == Status.STOPPED and research("flax_digits").accuracy(result) > 0.96
+
+
+def test_lasso():
+    assert_allclose(research("lasso").fit().params["w"], research("lasso").reference(), rtol=1e-3)
+
+
+def test_multi_start():
+    e = research("multi_start")
+    assert_allclose(
+        e.minima(e.fit()), [[-3.78, -3.28], [-2.81, 3.13], [3, 2], [3.58, -1.85]], rtol=1e-6
+    )
+
+
+def test_tune_penalty():
+    e = research("tune_penalty")
+    assert_allclose(
+        np.exp(e.fit().params), min(np.geomspace(0.01, 10, 500), key=e.closed_form), rtol=0.02
+    )
+
+
+def test_population_profit(teach, reference):
+    result = teach("population_profit", reference / "tutorial/data.txt")
+    assert_allclose(result.params, [-3.24140214, 1.1272942], rtol=1e-5)
+
+
+def test_compare_modes(teach):
+    batch, mini_batch, stochastic = (run.history.loss[3] for run in teach("compare_modes"))
+    assert batch > mini_batch > stochastic
+
+
+def test_circling(teach):
+    centre = import_module("examples.teaching.circling").POINTS.mean(0)
+    constant, decaying = (
+        np.abs(run.history.params[-10:] - centre).mean() for run in teach("circling")
+    )
+    assert decaying < constant / 20
+
+
+def test_learning_rates(teach):
+    assert [run.status for run in teach("learning_rates")] == [
+        Status.BUDGET,
+        Status.CONVERGED,
+        Status.DIVERGED,
+    ]
+
+
+def test_local_minima(teach):
+    assert_allclose(
+        [run.params for run in teach("local_minima")],
+        np.sort(np.roots([4, 0, -10, -3]))[::2],
+        rtol=1e-3,
+    )
+
+
+def test_ascent(teach):
+    assert_allclose(teach("ascent").params["chance"], 0.7, rtol=1e-3)
+
+
+def test_cost_functions(teach):
+    assert_allclose(
+        [run.params for run in teach("cost_functions")], [3, np.log(3), np.log(2)], rtol=2e-3
+    )
