@@ -45,9 +45,9 @@ FIRST_CALLS = {
 def first_calls(scale):
     """Each in a process of its own, after the imports."""
     for work, (*_, rival, target) in FIRST_CALLS.items():
-        launch = lambda side: subprocess.run(
+        launch = lambda side, work=work: subprocess.run(
             [sys.executable, "-m", __name__, work, side], capture_output=True, text=True
-        )  # noqa: B023
+        )
         runs = [[launch(side) for side in "01"] for _ in range(3 if scale == 1 else 1)]
         if "ModuleNotFoundError" in runs[0][1].stderr:
             yield {"work": work, "rival": rival, "note": "skipped: not installed"}

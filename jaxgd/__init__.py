@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxgd import diagnostics, losses, stop
 from jaxgd._driver.callbacks import Snapshot
-from jaxgd._driver.saving import load
+from jaxgd._driver.loading import load
 from jaxgd._engine.state import Status
 from jaxgd._history import History
 from jaxgd._minimize import maximize, minimize
@@ -20,7 +20,8 @@ from jaxgd._options import (
 )
 from jaxgd._parts.sparse import SparseRows
 from jaxgd._result import Result
-from jaxgd._sweep import SweepResult, sweep
+from jaxgd._sweep import sweep
+from jaxgd._sweep_result import SweepResult
 from jaxgd._textbook import gradient_descent
 from jaxgd._version import __version__
 from jaxgd._warnings import ConvergenceWarning

@@ -5,6 +5,8 @@ import dataclasses
 from jaxgd._engine.diagnosis import Cause, Diagnosis
 from jaxgd._engine.state import MOST_STEPS, Status
 
+_UNBOUNDED = "The loss improves without limit. Check its sign, or add a penalty or bounds."
+
 
 @dataclasses.dataclass(frozen=True)
 class Notes:
@@ -40,7 +42,8 @@ def message(ending: Ending) -> str:
         case Status.BUDGET:
             return f"The budget ran out after {steps}. {_about_budget(ending, optimum)}"
         case Status.STALLED:
-            return f"Stalled after {steps} at a point not shown to be a {optimum}. {_about_stall(ending, optimum)}"
+            why = _about_stall(ending, optimum)
+            return f"Stalled after {steps} at a point not shown to be a {optimum}. {why}"
         case _:
             return f"Diverged after {steps}. {_about_divergence(ending)}"
 
@@ -66,6 +69,8 @@ def _about_stall(ending: Ending, optimum: str) -> str:
         case Cause.WRONG_GRADIENT:
             name = ending.param_names[ending.diagnosis.leaf]
             return f"grad disagrees with autodiff at {name}: see jaxgd.diagnostics.check_gradient."
+        case Cause.UNBOUNDED:
+            return _UNBOUNDED
         case Cause.FLAT:
             return (
                 "The loss is flat here: start where it is not saturated, or add a penalty if it has"
@@ -88,14 +93,18 @@ def _about_divergence(ending: Ending) -> str:
             name = ending.notes.data_names[leaf]
             return f"Row {row} of {name} holds NaN or infinity. Drop that row or fill it in."
         case Cause.LOSS_AT_START:
-            return "The loss is not finite at the start. Start inside its domain, and check any log, sqrt or division."
+            return (
+                "The loss is not finite at the start. Start inside its domain, and check any log,"
+                " sqrt or division."
+            )
         case Cause.GRADIENT_AT_START:
             return (
                 f"The gradient for {ending.param_names[leaf]} is not finite at the start, as that"
-                " of a norm or sqrt is at zero. Start elsewhere, or add a small constant under the root."
+                " of a norm or sqrt is at zero. Start elsewhere, or add a small constant under"
+                " the root."
             )
         case Cause.UNBOUNDED:
-            return f"The loss improves without limit. Check its sign, or add a penalty or bounds. {kept}"
+            return f"{_UNBOUNDED} {kept}"
         case Cause.RATE if not ending.notes.own_method:
             whose = (
                 "learning_rate"
@@ -108,4 +117,7 @@ def _about_divergence(ending: Ending) -> str:
                 f" similar ranges, or leave the rate out so that jaxgd chooses. {kept}"
             )
         case _:
-            return f"The loss or the parameters stopped being finite. Check the start, the data and the step size. {kept}"
+            return (
+                "The run blew up or stopped being finite. Check the start, the data and the step"
+                f" size. {kept}"
+            )

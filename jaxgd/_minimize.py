@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxgd._driver.execute import Oversight, execute
-from jaxgd._inputs.problem import Call
+from jaxgd._inputs.call import Call
 from jaxgd._options import Callback, Checkpoint, Constraints, Extras, Validation
 from jaxgd._result import Result
 from jaxgd._trees import Tree

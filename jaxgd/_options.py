@@ -46,8 +46,8 @@ class by_epoch:
 
     def __call__(self, step: Any) -> Any:
         raise TypeError(
-            "A by_epoch schedule has to learn the length of an epoch, so give it to minimize itself:"
-            " minimize(..., optimizer=optax.adam, learning_rate=by_epoch(...))."
+            "A by_epoch schedule has to learn the length of an epoch, so give it to minimize"
+            " itself: minimize(..., optimizer=optax.adam, learning_rate=by_epoch(...))."
         )
 
 

@@ -49,8 +49,8 @@ class Result:
     @functools.cached_property
     def _record(self) -> Record:
         # An interrupted run measures its loss only when asked, so that Ctrl-C answers at once.
-        source, self._source = self._source, None  # type: ignore[assignment]
-        return source if isinstance(source, Record) else source()
+        self._source = self._source if isinstance(self._source, Record) else self._source()
+        return self._source
 
     def tree_flatten(self) -> tuple[tuple[Record], Notes]:
         return (self._record,), self._notes

@@ -13,71 +13,23 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgd._engine.state import Status
 from jaxgd._inputs import checks
+from jaxgd._inputs.call import Call
 from jaxgd._inputs.data import read_data
+from jaxgd._inputs.loader import is_loader
 from jaxgd._inputs.optimizer import checked_rate
 from jaxgd._inputs.params import split_params
 from jaxgd._inputs.placement import Placement, default_platform, requested_placement
-from jaxgd._inputs.problem import Call, prepare
+from jaxgd._inputs.problem import prepare
 from jaxgd._minimize import minimize
-from jaxgd._optional import require
 from jaxgd._options import Constraints
 from jaxgd._parts.layout import Layout
 from jaxgd._result import Result
 from jaxgd._staging.analysis import profile
+from jaxgd._sweep_result import SweepResult
 from jaxgd._trees import Tree
 from jaxgd._warnings import ConvergenceWarning, outside_level
 
 _GROUP_BYTES = 2**30
-
-
-@jax.tree_util.register_pytree_node_class
-class SweepResult(Result):
-    """A [`Result`][jaxgd.Result] whose arrays have a leading run axis; `result[i]` is one run."""
-
-    settings: dict[str, Any]
-    """The value that each run had for each thing that was varied."""
-
-    def tree_flatten(self) -> Any:
-        return (self._record, self.settings), self._notes
-
-    @classmethod
-    def tree_unflatten(cls, notes: Any, children: Any) -> "SweepResult":
-        result = cls(children[0], notes)
-        result.settings = children[1]
-        return result
-
-    def __len__(self) -> int:
-        return len(self.loss)
-
-    def __getitem__(self, run: int) -> Result:
-        run = range(len(self))[run]
-        return Result(jax.tree.map(lambda leaf: leaf[run], self._record), self._notes)
-
-    @property
-    def best_index(self) -> int:
-        """The run with the best validation loss if there is one, else the best loss."""
-        scores = np.asarray(self._record.outcome.loss)
-        if (validation := self.history.validation_loss) is not None:
-            scores = np.fmin.reduce(self._notes.sign * validation, -1, initial=np.inf)
-        return int(np.lexsort((scores, self.status == Status.DIVERGED))[0])
-
-    @property
-    def best(self) -> Result:
-        """That run. One that diverged is chosen only if all did."""
-        return self[self.best_index]
-
-    def to_frame(self) -> Any:
-        """A pandas DataFrame of each run's settings, loss, steps and status."""
-        outcomes = {
-            "loss": np.asarray(self.loss),
-            "steps": self.steps,
-            "status": [Status(code).name for code in self.status],
-        }
-        return (
-            require("pandas", "pandas", "pandas")
-            .DataFrame(self.settings | outcomes)
-            .rename_axis("run")
-        )
 
 
 def sweep(
@@ -124,8 +76,9 @@ def sweep(
     )
     layout, stacked = _stacked_starts([params] if starts is None else starts, constraints)
     chosen = requested_placement(device, data) or Placement(default_platform())
-    dataset = read_data(data)
-    if not dataset.on_disk and chosen.mesh is None:  # once, not once for each group
+    if is_loader(data, loss) or (dataset := read_data(data)).on_disk:
+        raise ValueError("A sweep needs its data in memory. Load it with np.array(...).")
+    if chosen.mesh is None:  # once, not once for each group
         data = jax.tree.unflatten(dataset.structure, chosen.put_rows(dataset.leaves, False))
 
     def arguments(values: dict[str, Any], start: Any) -> dict[str, Any]:
@@ -141,12 +94,7 @@ def sweep(
 
     def run_group(runs: np.ndarray) -> Result:
         values = {name: column[runs] for name, column in grid.items()}
-        start = (
-            [leaf[values.pop("start", 0 * runs)] for leaf in stacked]
-            if starts is None
-            else [leaf[grid["start"][runs]] for leaf in stacked]
-        )
-        inputs = (values, start)
+        inputs = values, [leaf[values.get("start", 0 * runs)] for leaf in stacked]
         if chosen.mesh is not None:
             inputs = jax.device_put(
                 inputs, NamedSharding(chosen.mesh, PartitionSpec(chosen.mesh.axis_names))
@@ -188,7 +136,8 @@ def _grid(
     if is_list(learning_rate):
         if any(map(callable, learning_rate)):
             raise TypeError(
-                "learning_rate lists numbers. To sweep a schedule's peak, use optimizer=lambda rate: optax.sgd(schedule_for(rate))."
+                "learning_rate lists numbers. To sweep a schedule's peak, use"
+                " optimizer=lambda rate: optax.sgd(schedule_for(rate))."
             )
         axes["learning_rate"] = [checked_rate(rate, 1) for rate in learning_rate]
     for name, values in settings.items():
@@ -224,7 +173,8 @@ def _stacked_starts(
         )
         if outline != outlines[0] or not same_held or layout.slots != layouts[0].slots:
             raise ValueError(
-                f"starts[{number}] differs from starts[0] in structure, shapes or a leaf that is not trained."
+                f"starts[{number}] differs from starts[0] in structure, shapes or a"
+                " leaf that is not trained."
             )
     return layouts[0], [np.stack(column) for column in zip(*leaves)]
 

@@ -1,8 +1,10 @@
 """Gradient descent as textbooks give it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,7 +29,7 @@ def gradient_descent(
 
     Args:
         start: A number or an array.
-        gradient: The gradient at a point, written with `jax.numpy`.
+        gradient: The gradient at a point. Plain NumPy works, and `jax.numpy` is faster.
         learning_rate: The step size.
         max_iter: The most steps to take.
         tol: The step size at which to stop.
@@ -49,7 +51,7 @@ def gradient_descent(
         result = minimize(
             _finite_or_not,
             x,
-            grad=lambda x: jnp.reshape(jnp.asarray(gradient(x)), x.shape),
+            grad=functools.partial(_evaluate, gradient),
             learning_rate=learning_rate,
             max_steps=min(remaining, stretch),
             stop=rule,
@@ -61,6 +63,14 @@ def gradient_descent(
             break
     points = np.concatenate(visited + [np.asarray(x)[None]] * (result.status == Status.BUDGET))
     return points, points[-1]
+
+
+def _evaluate(gradient: Callable[[Any], Any], x: jax.Array) -> jax.Array:
+    try:
+        return jnp.reshape(jnp.asarray(gradient(x)), x.shape)
+    except jax.errors.JAXTypeError:  # textbooks write it in NumPy, which cannot be traced
+        on_host = lambda x: np.asarray(gradient(np.array(x)), x.dtype).reshape(x.shape)
+        return jax.pure_callback(on_host, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
 def _finite_or_not(x: Any) -> Any:

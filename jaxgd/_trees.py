@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 Tree = Any
 Leaves = list[Any]
+Scalar = Any  # a JAX array in compiled code, and often a NumPy one on the host
 T = TypeVar("T")
 
 
@@ -19,7 +20,7 @@ def static(**options: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))  # type: ignore[call-overload]
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))
 
 
 def is_traced(tree: Tree) -> bool:

@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxgd._engine.state import Problem, Status
 from jaxgd._inputs import checks
-from jaxgd._inputs.problem import Call, prepare
+from jaxgd._inputs.call import Call
+from jaxgd._inputs.problem import prepare
 from jaxgd._parts.landscape import Landscape
 from jaxgd._parts.prediction import local_model
 from jaxgd._parts.spectrum import extreme_curvatures
@@ -27,10 +28,10 @@ __all__ = [
     "Curvature",
     "GradientCheck",
     "RateTest",
+    "check_convexity",
     "check_gradient",
     "curvature",
     "learning_rate_test",
-    "check_convexity",
 ]
 
 

@@ -22,16 +22,17 @@ from jaxgd._warnings import ConvergenceWarning, outside_level
 
 require("sklearn", "scikit-learn", "sklearn")
 
-from scipy import sparse, special  # noqa: E402
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+# ruff: noqa: E402
+from scipy import sparse, special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import (
     check_array,
     check_consistent_length,
     check_random_state,
     compute_class_weight,
-)  # noqa: E402
-from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
-from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+)
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 __all__ = ["GDClassifier", "GDRegressor"]
 
@@ -152,7 +153,7 @@ class _LinearModel(BaseEstimator):
 
 
 class GDRegressor(RegressorMixin, _LinearModel):
-    """Minimizes `mean((X @ coef + intercept - y)**2) / 2 + l1 * sum(|coef|) + l2 * sum(coef**2) / 2`.
+    """Minimizes half the mean squared error, plus `l1 * sum(|coef|) + l2 * sum(coef**2) / 2`.
 
     With the defaults it finds the exact least-squares solution.
 

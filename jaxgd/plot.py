@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from jaxgd._engine.state import Status
-from jaxgd._inputs.problem import Call, prepare
+from jaxgd._inputs.call import Call
+from jaxgd._inputs.problem import prepare
 from jaxgd._optional import require
 from jaxgd._options import Constraints, by_epoch
 from jaxgd._parts.layout import Trained
 from jaxgd._result import Result
-from jaxgd._sweep import SweepResult
+from jaxgd._sweep_result import SweepResult
 from jaxgd.diagnostics import RateTest
 
 pyplot = require("matplotlib.pyplot", "matplotlib", "plot")
@@ -31,12 +32,17 @@ def loss(results: Runs, *, ax: Any = None) -> Any:
         (line,) = ax.plot(
             history.epoch, _drawable(history.loss), label=label, marker="o" * (len(history) < 3)
         )
-        curves = [history.loss]
+        in_view.append(_before_blow_up(result, history.loss))
         if history.validation_loss is not None:
-            curves.append(history.validation_loss)
+            in_view += [history.validation_loss] * (result.status != Status.DIVERGED)
             name = f"{label} validation".strip()
-            ax.plot(history.epoch, _drawable(curves[1]), "--", color=line.get_color(), label=name)
-        in_view += [_before_blow_up(result, curve) for curve in curves]
+            ax.plot(
+                history.epoch,
+                _drawable(history.validation_loss),
+                "--",
+                color=line.get_color(),
+                label=name,
+            )
     _frame_losses(ax, np.concatenate(in_view))
     ax.set(xlabel="epoch", ylabel="loss")
     return _with_legend(ax)
@@ -70,7 +76,9 @@ def path(
         ax.plot(ticks[0], heights, color="0.6")
         ax.set(ylabel="loss", ylim=ax.get_ylim())
     elif surface:
-        ax.plot_surface(*grid, heights, cmap="Greys", alpha=0.6, linewidth=0)
+        ax.plot_surface(*grid, heights, cmap="copper_r", alpha=0.55, linewidth=0)
+        ax.locator_params(nbins=4)
+        ax.view_init(30, -35)
         ax.set(zlabel="loss", zlim=ax.get_zlim())
     else:
         levels = np.unique(np.nanquantile(heights, np.linspace(0.04, 0.98, 14) ** 2))
@@ -113,7 +121,7 @@ def animate(
 
 
 def fit(x: Any, y: Any, predict: Callable[[Any], Any], *, ax: Any = None) -> Any:
-    """One feature against the target, with the line that `predict` gives for values shaped as `x`."""
+    """One feature against the target, with the line of `predict`, which takes what `x` is."""
     ax, values = _axes(ax), np.asarray(x, float)
     if values.size != len(values):
         raise ValueError(f"x must hold one feature, but has shape {values.shape}.")
@@ -165,7 +173,11 @@ def sweep(result: SweepResult, setting: str | None = None, *, ax: Any = None) ->
     ax.plot(values[best], losses[best], "*", markersize=13, label="best")
     _frame_losses(ax, losses[~diverged])
     _mark_diverged(ax, values[diverged])
-    ax.set(xscale=_scale_for(values), xlabel=setting.replace("_", " "), ylabel="loss")
+    ax.set(
+        xscale=_scale_for(values),
+        xlabel="start number" if setting == "start" else setting.replace("_", " "),
+        ylabel="loss",
+    )
     return _with_legend(ax)
 
 
@@ -179,9 +191,8 @@ def _text(label: Any) -> str:
 
 def _labelled(results: Runs) -> dict[str, Result]:
     if isinstance(results, SweepResult):
-        describe = lambda run: ", ".join(
-            f"{name}={at[run]:.3g}" for name, at in results.settings.items()
-        )
+        settings = results.settings.items()
+        describe = lambda run: ", ".join(f"{name}={at[run]:.3g}" for name, at in settings)
         pairs: Any = [(describe(run), results[run]) for run in range(len(results))]
     elif isinstance(results, Result):
         pairs = [("", results)]

@@ -106,7 +106,7 @@ def target_loss(value: float) -> Rule:
 def _at_least(least: float, name: str, value: Any) -> Any:
     if isinstance(value, jax.core.Tracer):
         return value
-    if not (isinstance(value, numbers.Real) or hasattr(value, "dtype")) or not value >= least:  # type: ignore[operator]
+    if not (isinstance(value, numbers.Real) or hasattr(value, "dtype")) or not value >= least:
         raise ValueError(f"{name} must be a number of at least {least}, but is {value!r}.")
     return float(value)
 

@@ -15,7 +15,8 @@ def four_devices():
     import jaxgd
     from jaxgd._engine.begin import begin
     from jaxgd._engine.loop import advance
-    from jaxgd._inputs.problem import Call, prepare
+    from jaxgd._inputs.call import Call
+    from jaxgd._inputs.problem import prepare
     from tests.common import START, fit, regression, row_squared
 
     devices = jax.devices()

@@ -84,6 +84,10 @@ def test_a_hand_derived_gradient_with_many_rows():
     assert_allclose(result.params, least_squares(*data), rtol=1e-4)
 
 
+def test_a_few_tens_of_mini_batches_get_close():
+    assert fit(batch_size=8, epochs=6).loss < 0.05 * squared(START, *DATA).mean()
+
+
 def test_it_backs_off_from_where_the_loss_is_not_defined():
     for size in (1, 300):
         result = minimize(lambda x: jnp.sum(x - jnp.log(x)), np.full(size, 100.0))

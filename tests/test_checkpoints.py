@@ -125,7 +125,11 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
         jaxgd.load(tmp_path)
 
 
-FIXTURES = {"adam": OPTIONS, "adaptive": {"batch_size": 7}, "newton": {}}
+FIXTURES = {  # each was saved with epochs=1
+    "adam": OPTIONS,
+    "adaptive": {"batch_size": 7, "validation": jaxgd.Validation(), "path": True},
+    "newton": {},
+}
 
 
 @pytest.mark.parametrize("name", FIXTURES)
@@ -135,15 +139,15 @@ def test_format_1_still_opens_and_continues(tmp_path, name):
     assert_allclose(jaxgd.load(directory, START).params, run(1).params, rtol=1e-4)
     with pytest.raises(ValueError, match="differs in its loss"):
         run(6, checkpoint=directory, loss=logistic)
-    assert_allclose(
-        run(6, checkpoint=directory).history.loss[:3], run(6).history.loss[:3], rtol=1e-3
-    )
+    assert_allclose(run(6, checkpoint=directory).params, run(6).params, rtol=1e-3)
 
 
 LONG = OPTIONS | {"epochs": 2000, "stop": None}
 
 
 def long_run(directory, seconds):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
     def report(run):
         print(run.step, flush=True)
         time.sleep(0.02)
@@ -156,7 +160,7 @@ def long_run(directory, seconds):
 
 
 def launch(directory, seconds):
-    code = "import sys, signal, tests.test_checkpoints as t; signal.signal(2, signal.default_int_handler); t.long_run(*sys.argv[1:])"
+    code = "import sys, tests.test_checkpoints as t; t.long_run(*sys.argv[1:])"
     process = start_python("-c", code, directory, seconds)
     for _ in range(3):
         assert process.stdout.readline(), process.stderr.read()

@@ -11,7 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
-from jaxgd._inputs.problem import Call, prepare
+from jaxgd._inputs.call import Call
+from jaxgd._inputs.problem import prepare
 from jaxgd._parts.objective import Context, Loss
 from jaxgd._staging.cache import RecentlyUsed
 from tests.common import *

@@ -176,6 +176,7 @@ def test_the_textbook_procedure(x64):
     steps, x = jaxgd.gradient_descent(10, lambda v: 2 * v, 0.2, 100)
     assert_allclose(steps, expected, rtol=1e-12)
     assert x == steps[-1]
+    assert_allclose(jaxgd.gradient_descent(10, lambda v: np.array([2 * v]), 0.2, 100)[0], expected)
     assert_allclose(jaxgd.gradient_descent(10, lambda v: 2 * v, 0.2, 3)[0], expected[:4])
     assert_array_equal(jaxgd.gradient_descent([1, 2], lambda v: 0 * v, 0.2, 9)[0], [[1, 2]])
     assert_array_equal(jaxgd.gradient_descent(0, lambda v: -1, 1, 40_000)[0], np.arange(40_001))

@@ -20,7 +20,7 @@ STEPS = {"learning_rate": 0.05, "batch_size": 16, "epochs": 2}
 @pytest.mark.parametrize(
     "data",
     [
-        (X.tolist(), Y.tolist()),
+        (X.tolist(), tuple(Y)),
         (pd.DataFrame(X), pd.Series(Y)),
         (pd.DataFrame(X).astype("Float64"), pd.Series(Y, dtype=object)),
         (pl.DataFrame(X), pl.Series(Y)),

@@ -22,7 +22,7 @@ LAYERS = [
     "_inputs",
     "_history _messages",
     "_result",
-    "_driver",
+    "_driver _sweep_result",
     "_minimize",
     "_sweep _textbook",
     "diagnostics",

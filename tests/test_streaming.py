@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-import jaxgd
 from jaxgd import Callback, minimize
 from jaxgd._inputs import data, plan
 from tests.common import *

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-import jaxgd
 from jaxgd import ConvergenceWarning, Status, minimize, stop
 from tests.common import *
 
@@ -178,6 +177,18 @@ def test_a_stationary_start(loss, is_minimum):
 def test_a_local_minimum_is_a_minimum():
     result = minimize(lambda x: (x**2 - 1) ** 2 + 0.3 * x, 2.0, learning_rate=0.01)
     assert result.converged and 0.9 < result.params < 1
+
+
+def test_a_loss_that_ignores_scale():
+    bends = np.float32([3, 1, 2])
+    result = minimize(lambda x: bends @ x**2 / (x @ x), np.ones(3))
+    assert result.converged and abs(result.loss - 1) < 1e-6
+
+
+@quiet
+def test_a_loss_without_a_floor_is_named():
+    for options in ({}, {"learning_rate": 0.1}):
+        assert "without limit" in minimize(lambda x: -(x**2), 1.0, **options).message
 
 
 def test_an_unused_leaf_and_a_repeated_column():

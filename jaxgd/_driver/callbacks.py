@@ -84,7 +84,7 @@ class Snapshot:
     def stop(self) -> None:
         """End the run, with the status `STOPPED`."""
         if self._run.state.status == RUNNING:
-            self._run.state = self._run.state._replace(status=np.int32(Status.STOPPED))  # type: ignore[arg-type]
+            self._run.state = self._run.state._replace(status=np.int32(Status.STOPPED))
 
     def replace(
         self,
@@ -112,7 +112,7 @@ class Snapshot:
         status = Status.STOPPED if new.status == Status.STOPPED else RUNNING
         run.state = carry_on(run.problem, new, new._replace(status=np.int32(RUNNING)))._replace(
             status=np.int32(status)
-        )  # type: ignore[arg-type]
+        )
 
     def _rows(self, data: Any) -> Resident:
         old, problem = self._run.problem.rows, self._run.problem

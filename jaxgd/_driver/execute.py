@@ -18,7 +18,8 @@ from jaxgd._engine.diagnosis import Diagnosis
 from jaxgd._engine.implicit import run_differentiably
 from jaxgd._engine.state import MOST_STEPS, State, Status
 from jaxgd._inputs import checks
-from jaxgd._inputs.problem import Call, Prepared, prepare
+from jaxgd._inputs.call import Call
+from jaxgd._inputs.problem import Prepared, prepare
 from jaxgd._messages import Notes
 from jaxgd._result import Record, Result
 from jaxgd._trees import Tree, is_traced, shapes_of

@@ -1,7 +1,9 @@
 """Recognises the problem that a checkpoint was made for, in another process or release."""
 
+import functools
 import hashlib
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,9 +13,9 @@ import optax
 from jaxgd._driver.run import Run
 from jaxgd._engine.loop import advance
 from jaxgd._inputs.source import Source
+from jaxgd._parts.step import TracedMethod
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Tree, is_key, norm
-from jaxgd._version import __version__
 
 _TRIAL_STEPS = 2
 
@@ -36,7 +38,9 @@ def identify(run: Run) -> dict[str, Any]:
         problem, state._replace(status=np.asarray(state.status)), np.int32(until), np.int32(0)
     )
     moved = norm([new - old for new, old in zip(trial.params, state.params)])
-    software = [jax.__version__, optax.__version__, __version__]
+    if not isinstance(problem.method, TracedMethod):  # jaxgd's own methods may be improved
+        moved = 0 * moved
+    software = [jax.__version__, optax.__version__, _own_source()]
     return {
         "always": {
             "parameters": [
@@ -73,6 +77,13 @@ def first_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | No
     comparable = None not in current["always"]["data"]  # a loader may shuffle by itself
     close = np.isclose(saved["trial"], current["trial"], rtol=1e-3, atol=0, equal_nan=True)
     return None if close.all() or not comparable else "loss or optimizer" if close[0] else "loss"
+
+
+@functools.cache
+def _own_source() -> str:
+    """Not the version number: any change to jaxgd may change its traces."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _digest(tree: Tree) -> str:

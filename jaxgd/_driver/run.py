@@ -32,7 +32,7 @@ class Run:
 
     @property
     def clock(self) -> Clock:
-        return Clock(*(int(count) for count in self.state.clock))  # type: ignore[arg-type]
+        return Clock(*(int(count) for count in self.state.clock))
 
     def agreed(self, value: int) -> int:
         """The least of all processes' values: whatever a wall clock decides, they must all do."""

@@ -1,6 +1,5 @@
-"""Saves a run as it goes, picks it up again, and loads its result."""
+"""Saves a run as it goes, and picks it up again."""
 
-import collections
 import dataclasses
 import numbers
 import os
@@ -13,16 +12,16 @@ import jax
 import numpy as np
 
 from jaxgd._driver.identity import first_difference, identify, on_host
+from jaxgd._driver.loading import saved_metrics
 from jaxgd._driver.run import Hook, Run
 from jaxgd._driver.store import Saved, Store
 from jaxgd._engine.diagnosis import Diagnosis
 from jaxgd._engine.finish import Outcome
-from jaxgd._engine.state import RUNNING, Clock, Status
+from jaxgd._engine.state import RUNNING, Status
 from jaxgd._messages import Notes
 from jaxgd._options import Checkpoint
-from jaxgd._parts.layout import Constant, Layout, Trained
 from jaxgd._parts.step import reported
-from jaxgd._result import Record, Result
+from jaxgd._result import Record
 from jaxgd._trees import Tree, is_key
 
 _DEFAULT_SECONDS, _LARGEST_SHARE = 10.0, 0.03
@@ -45,10 +44,11 @@ class Saving(Hook):
     def __init__(self, checkpoint: Checkpoint, run: Run, notes: Notes) -> None:
         self._store, self._seconds = Store(checkpoint.directory), checkpoint.seconds
         self._run, self._notes = run, notes
-        self._signal, self._handlers = 0, {}  # type: ignore[var-annotated]
+        self._signal = 0
+        self._handlers: dict[int, Any] = {}
         saved = self._store.newest()
         self._identity = identify(run)
-        self._finished_at = None
+        self._finished_at: int | None = None
         if saved is not None:
             self._restore(saved)
         elif not os.access(_nearest_existing(self._store.directory), os.W_OK):
@@ -78,7 +78,7 @@ class Saving(Hook):
         if run.problem.tolerance is None and run.state.status == Status.CONVERGED:
             run.state = run.state.with_status(True, RUNNING)
         run.metrics = {
-            name: (list(at), list(values)) for name, (at, values) in _metrics(saved).items()
+            name: (list(at), list(values)) for name, (at, values) in saved_metrics(saved).items()
         }
         self._finished_at = run.clock.step if saved.header["finished"] else None
 
@@ -128,7 +128,7 @@ class Saving(Hook):
             unmeasured = np.full((), np.nan, state.tally.first_loss.dtype)
             outcome = Outcome(
                 params, state.model, unmeasured, np.int32(Status.BUDGET), state.tally.first_loss
-            )  # type: ignore[arg-type]
+            )
         else:
             outcome = record.outcome
         arrays = (
@@ -157,85 +157,14 @@ class Saving(Hook):
         self._saved_at = self._run.clock.step
 
 
-def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
-    """The result saved in a checkpoint directory, without running anything.
-
-    Args:
-        directory: What was given as `checkpoint=`.
-        like: Parameters of the same structure, which supply that structure and any leaves that
-            were not trained. Without it, `params` is a dictionary from each leaf's name to its
-            array. The model state and `history.aux` always come as such dictionaries.
-
-    Returns:
-        The result. If the run had not ended, its status is `BUDGET` and its loss is NaN.
-    """
-    if (saved := Store(directory).newest()) is None:
-        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
-    trained = [
-        Trained(name, np.dtype(dtype), positive)
-        for name, dtype, positive in saved.header["trained"]
-    ]
-
-    def below(prefix: str) -> Any:
-        found = {
-            n.removeprefix(prefix + "/"): a
-            for n, a in saved.arrays.items()
-            if n.startswith(prefix + "/")
-        }
-        return saved.arrays.get(prefix, found or None)
-
-    scalars = {name: below(f"outcome/{name}") for name in ("loss", "status", "first_loss")}
-    outcome = Outcome(list(below("outcome/params").values()), below("outcome/model"), **scalars)
-    history = {
-        name: below(f"state/history/{name}") for name in ("scalars", "aux", "validation", "params")
-    }
-    history["params"] = history["params"] and list(history["params"].values())
-    record = Record(
-        _layout(trained, outcome.params, like),
-        outcome,
-        Clock(**below("state/clock")),
-        below("state/recorded"),
-        history,
-        Diagnosis(**below("diagnosis")),
-        _metrics(saved),
-        None,
-    )
-    notes = saved.header["notes"]
-    return Result(record, Notes(**notes | {"data_names": tuple(notes["data_names"])}))
-
-
-def _layout(trained: list[Trained], params: list[np.ndarray], like: Tree) -> Layout:
-    if like is None:
-        names = collections.OrderedDict.fromkeys((slot.name for slot in trained), 0)
-        return Layout([], tuple(trained), jax.tree.structure(names))
-    by_name = {slot.name: (slot, leaf.shape) for slot, leaf in zip(trained, params)}
-    located, structure = jax.tree.flatten_with_path(like)
-    names = ["params" + jax.tree_util.keystr(path) for path, _ in located]
-    found = {name: np.shape(leaf) for name, (_, leaf) in zip(names, located) if name in by_name}
-    if found != (expected := {name: shape for name, (_, shape) in by_name.items()}):
-        raise ValueError(f"like has the trained leaves {found}, but the checkpoint has {expected}.")
-    slots = [
-        by_name[name][0] if name in by_name else Constant(leaf)
-        for name, (_, leaf) in zip(names, located)
-    ]
-    return Layout([], tuple(slots), structure)
-
-
 def _named(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
     name = lambda path: f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
     return {name(path): on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _metrics(saved: Saved) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    return {
-        name: (saved.arrays[f"metrics/{at}/0"], saved.arrays[f"metrics/{at}/1"])
-        for at, name in enumerate(saved.header["metrics"])
-    }
-
-
-def _placed_like(array: np.ndarray, like: Any) -> Any:
+def _placed_like(array: Any, like: Any) -> Any:
     if is_key(like):
-        array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))  # type: ignore[assignment]
+        array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return jax.device_put(array, like.sharding if like.committed else None)
 
 

@@ -41,25 +41,32 @@ def _found(cause: Cause, leaf: Any = 0, row: Any = 0, rate: Any = 0) -> Diagnosi
 def why_diverged(problem: Problem, state: State) -> Diagnosis:
     if (leaf := _first_bad_leaf(state.start)) is not None:
         return _found(Cause.START, leaf)
-    value, gradient = _at_start(problem, state)
+    value, gradient = jax.device_get(_at_start(problem, state))
     leaf = _first_bad_leaf(gradient)
     if leaf is not None or not np.isfinite(value):
         if place := _first_bad_row(problem):
             return _found(Cause.DATA, *place)
         cause = Cause.GRADIENT_AT_START if np.isfinite(value) else Cause.LOSS_AT_START
         return _found(cause, leaf or 0)
-    if state.watch.best < -1e3 * abs(value) - 1e18 or np.isneginf(state.watch.previous):
+    if _is_unbounded(state):
         return _found(Cause.UNBOUNDED)
     steepest = float(_steepest(problem, state))
     return _found(Cause.RATE, rate=1 / steepest if 0 < steepest < np.inf else 0)
 
 
 def why_stalled(problem: Problem, state: State) -> Diagnosis:
+    if _is_unbounded(state):
+        return _found(Cause.UNBOUNDED)
     used, trusted = _gradients(problem, state)
     for leaf, (a, b) in enumerate(zip(used, trusted)):
         if norm([a - b]) > 1e-2 * norm([b]):
             return _found(Cause.WRONG_GRADIENT, leaf)
     return _found(Cause.FLAT if norm(used) == 0 else Cause.UNKNOWN)
+
+
+def _is_unbounded(state: State) -> bool:
+    first, best, last = map(float, (state.tally.first_loss, state.watch.best, state.watch.previous))
+    return best < -1e3 * abs(first) - 1e18 or last == -np.inf
 
 
 def _first_bad_leaf(leaves: Leaves) -> int | None:

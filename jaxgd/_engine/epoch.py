@@ -20,7 +20,6 @@ from jaxgd._parts.step import reported
 from jaxgd._trees import Leaves, Tree, all_finite, cast_like, norm, select, total
 
 UNKNOWN = -1.0  # in the history, for a gradient norm or a rate; NaN would spoil comparing results
-PATIENCE = 100  # steps without a new best, after which jaxgd's own method is held to have stalled
 
 
 @dataclasses.dataclass
@@ -162,7 +161,7 @@ def _has_settled(epoch: Epoch, state: State) -> jax.Array:
     if not problem.is_exact:
         size = lambda leaves: total([jnp.abs(leaf) for leaf in leaves])
         settled &= size(epoch.move) <= eps**0.5 / 8 * (size(state.params) + size(state.start))
-    return settled | (problem.has_own_method & (state.watch.since_best >= PATIENCE))
+    return settled | (problem.has_own_method & state.is_long_without_gain)
 
 
 def _has_soared(epoch: Epoch, state: State) -> jax.Array:

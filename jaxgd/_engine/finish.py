@@ -12,14 +12,14 @@ from jaxgd._engine.state import RUNNING, Problem, State, Status
 from jaxgd._parts.adaptive import Adaptive
 from jaxgd._parts.step import reported
 from jaxgd._staging.cache import compiled
-from jaxgd._trees import Leaves, Tree, all_finite, select
+from jaxgd._trees import Leaves, Scalar, Tree, all_finite, select
 
 
 class Outcome(NamedTuple):
     params: Leaves
     model: Tree
-    loss: jax.Array
-    status: jax.Array
+    loss: Scalar
+    status: Scalar
     first_loss: jax.Array
 
 

@@ -14,11 +14,11 @@ from jaxgd._parts.objective import Loss
 from jaxgd._parts.rows import Rows
 from jaxgd._parts.step import take_step
 from jaxgd._staging.cache import compiled
-from jaxgd._trees import Leaves, Tree, all_finite, cast_like, select, zeros_like
+from jaxgd._trees import Leaves, Scalar, Tree, all_finite, cast_like, select, zeros_like
 
 
 @compiled
-def advance(problem: Problem, state: State, until: jax.Array, end: jax.Array) -> State:
+def advance(problem: Problem, state: State, until: Scalar, end: Scalar) -> State:
     """Steps on to step `until`, unless the run ends or needs a review. The budget ends at `end`."""
 
     def unfinished(state: State) -> jax.Array:
@@ -61,7 +61,7 @@ def _trip(
         new, entry = lanes.if_active(active, (new, entry), kept)
     else:
         new, entry = select(active & wanted, (new, entry), kept)
-    constant = {"seed": state.seed, "start": state.start, "cut": state.cut}
+    constant: dict[str, Any] = {"seed": state.seed, "start": state.start, "cut": state.cut}
     return new._replace(history=history.written(buffers, slot, entry), **constant)
 
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._engine import lanes
-from jaxgd._engine.epoch import PATIENCE
 from jaxgd._engine.state import (
     MAYBE_CONVERGED,
     MAYBE_DIVERGED,
@@ -47,7 +46,7 @@ def _minimum(problem: Problem, state: State) -> State:
     landscape = Landscape(loss.with_trusted_gradient().in_plain_chunks(), problem.limits, params)
     x = landscape.flatten(params)
     patience = _STUCK_AFTER if problem.has_own_method else _STUCK_AFTER + clock.epoch // 8
-    stuck = (watch.level >= patience) | (problem.has_own_method & (watch.since_best >= PATIENCE))
+    stuck = (watch.level >= patience) | (problem.has_own_method & state.is_long_without_gain)
     circumstances = Circumstances(
         start=landscape.flatten(state.start),
         achieved=jnp.abs(state.tally.first_loss - watch.best).astype(x.dtype),
@@ -80,7 +79,7 @@ def _minimum(problem: Problem, state: State) -> State:
             watch=watch._replace(since_best=jnp.int32(0), level=jnp.int32(0)),
         )
         # With a level loss the gradients may still be leading somewhere.
-        still = (watch.since_best >= PATIENCE) | (
+        still = state.is_long_without_gain | (
             (watch.level >= patience) & has_given_up(state.optimizer)
         )
         stalled = state.with_status(scheduled & still, Status.STALLED)

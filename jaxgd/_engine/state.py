@@ -13,7 +13,7 @@ from jaxgd._parts.limits import Limits
 from jaxgd._parts.objective import Context, Loss, Objective
 from jaxgd._parts.rows import Batching, Rows
 from jaxgd._parts.step import Method
-from jaxgd._trees import Leaves, Tree, pytree, static
+from jaxgd._trees import Leaves, Scalar, Tree, pytree, static
 from jaxgd.stop import Test
 
 MOST_STEPS = 2**31 - 1
@@ -113,9 +113,9 @@ class Problem:
 
 
 class Clock(NamedTuple):
-    step: jax.Array
-    epoch: jax.Array
-    batch: jax.Array  # steps taken in this epoch
+    step: Scalar
+    epoch: Scalar
+    batch: Scalar  # steps taken in this epoch
 
 
 class Tally(NamedTuple):
@@ -154,7 +154,7 @@ class State(NamedTuple):
     optimizer: Tree
     model: Tree
     clock: Clock
-    status: jax.Array
+    status: Scalar
     tally: Tally
     watch: Watch
     rule_memory: Tree
@@ -165,6 +165,10 @@ class State(NamedTuple):
     seed: jax.Array
     start: Leaves
     cut: jax.Array  # (rows, batch size): `clock.batch` means nothing under any other
+
+    @property
+    def is_long_without_gain(self) -> jax.Array:
+        return self.watch.since_best >= 100 + self.clock.epoch // 4
 
     def with_status(self, condition: Any, status: int) -> "State":
         return self._replace(status=jnp.where(condition, jnp.int32(status), self.status))

@@ -14,7 +14,7 @@ _MOST_PADDING, _PADDING_ALLOWANCE = 10, 2**26
 def as_numeric(name: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
-    if np.ma.is_masked(leaf) if isinstance(leaf, np.ndarray) else False:
+    if isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf):
         raise ValueError(f"{name} has masked entries. Fill them in or drop their rows.")
     try:
         array = np.asarray(leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf)
@@ -25,10 +25,7 @@ def as_numeric(name: str, leaf: Any) -> Any:
     if array.dtype.kind in "biufc" or jax.numpy.issubdtype(array.dtype, jax.numpy.floating):
         return array
     if hasattr(leaf, "columns"):
-        labelled = zip(
-            leaf.columns,
-            leaf.get_columns() if hasattr(leaf, "get_columns") else (c for _, c in leaf.items()),
-        )
+        labelled = leaf.items() if hasattr(leaf, "items") else zip(leaf.columns, leaf)  # polars
         return np.column_stack(
             [as_numeric(f"column {label!r} of {name}", c) for label, c in labelled]
         )
@@ -65,14 +62,12 @@ def check_cast(name: str, array: np.ndarray) -> None:
         spread = np.fmax.reduce(sample) - np.fmin.reduce(sample)
         suspects = (size > 2**24) | ((spread < 1e-3 * size) & (spread > 1e-13 * size))
     for column in np.flatnonzero(suspects):
-        values = array[
-            (slice(None), *np.unravel_index(column, array.shape[1:] or (1,))[: array.ndim - 1])
-        ]
+        values = np.reshape(array, (len(array), -1))[:, column]
         if _collapses(values[np.isfinite(values)]):
             where = f"column {column} of {name}" if array.ndim == 2 else name
             raise ValueError(
-                f"{where} has values near {size[column]:.4g} that float32 cannot hold or tell apart."
-                f" Subtract their mean or rescale them, {_X64}."
+                f"{where} has values near {size[column]:.4g} that float32 cannot hold or tell"
+                f" apart. Subtract their mean or rescale them, {_X64}."
             )
 
 

@@ -52,7 +52,8 @@ def read_data(data: Any, label: str = "data") -> Dataset:
             return as_sparse_rows(name_of(path), leaf)
         return leaf if is_on_disk(leaf) else as_numeric(name_of(path), leaf)
 
-    converted = jax.tree.map_with_path(convert, arguments, is_leaf=_is_list_of_numbers)
+    is_array = lambda node: node is not arguments and _is_list_of_numbers(node)
+    converted = jax.tree.map_with_path(convert, arguments, is_leaf=is_array)
     located, structure = jax.tree.flatten_with_path(converted)
     names, leaves = tuple(name_of(path) for path, _ in located), [leaf for _, leaf in located]
     for name, leaf in zip(names, leaves):
@@ -78,7 +79,7 @@ def with_weights(dataset: Dataset, weights: Any) -> Dataset:
     weights = as_numeric("weights", weights)
     if not dataset.leaves or weights.shape not in ((dataset.rows,), (dataset.rows, 1)):
         raise ValueError(
-            f"weights needs one value for each of the data's {dataset.rows if dataset.leaves else 0}"
+            f"weights needs one value for each of {dataset.rows if dataset.leaves else 0}"
             f" rows, but has shape {weights.shape}."
         )
     if not is_traced(weights):
@@ -106,9 +107,5 @@ def _is_list_of_numbers(node: Any) -> bool:
     first = node
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    scalar = (
-        isinstance(first, numbers.Number | np.generic | str) or getattr(first, "shape", 0) == ()
-    )
-    return isinstance(node, list) and (
-        scalar or first is None or (isinstance(first, list) and not first)
-    )
+    scalar = isinstance(first, numbers.Number | str | list) or getattr(first, "shape", None) == ()
+    return type(node) in (list, tuple) and (scalar or (first is None and isinstance(node, list)))

@@ -45,9 +45,9 @@ class Loader:
         if self.one_shot and epochs is None and count < (max_steps or 0):
             raise _used_up(f"max_steps={max_steps}, after its {count} batches,")
 
-        self.batch_size = first.rows
+        self.batch_size: int = first.rows
         shapes = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in first.leaves]
-        self.dataset = Dataset(
+        self.dataset: Dataset = Dataset(
             [_mapped(spool, shape) for spool, shape in zip(spools, shapes)] or shapes,
             first.structure,
             first.names,

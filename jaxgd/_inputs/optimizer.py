@@ -148,7 +148,7 @@ class _OptimizerTracer:
         """The update, traced for the dtypes that its state has once it has taken a step."""
         update = self._first_accepted(state, more)
         after = update.outputs[1]
-        if jax.tree.structure(after) != jax.tree.structure(state):
+        if jax.tree.flatten(after)[1:] != jax.tree.flatten(state)[1:]:
             raise ValueError("The optimizer's state changes structure when it steps; it must not.")
         same = jax.tree.leaves(after) == jax.tree.leaves(state)
         return update if same else self._first_accepted(after, more)

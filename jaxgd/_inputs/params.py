@@ -49,8 +49,9 @@ def split_params(params: Tree, constraints: Constraints) -> tuple[Layout, Leaves
 def to_trained(leaf: Any, slot: Trained) -> Any:
     """A copy in the precision and coordinates that are trained."""
     dtype = jnp.promote_types(slot.dtype, jnp.float32)
+    array: Any
     if isinstance(leaf, jax.Array):
-        array = leaf if leaf.dtype == dtype and not leaf.weak_type else leaf.astype(dtype)  # type: ignore[attr-defined]
+        array = leaf if leaf.dtype == dtype and not leaf.weak_type else leaf.astype(dtype)
     else:
         array = np.array(leaf, dtype)
     if not slot.positive:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxgd._inputs import plan
 from jaxgd._trees import Leaves, Tree, is_traced
 
 _ALIGNMENT = 64
@@ -61,7 +62,7 @@ def _aligned(array: np.ndarray) -> np.ndarray:
 
 
 def converted(array: np.ndarray, dtype: Any, change: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """`change` applied to cache-sized runs of rows, in threads, into a buffer that JAX can adopt."""
+    """`change` applied to cache-sized runs of rows, into a buffer that JAX can adopt."""
     size = array.size * np.dtype(dtype).itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     copy = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
@@ -89,7 +90,7 @@ def requested_placement(device: Any, arrays: Tree) -> Placement | None:
         if meshes:
             mesh = _automatic(meshes[0])
             return Placement(mesh.devices.flat[0].platform, mesh=mesh)
-        placed = [next(iter(leaf.devices())) for leaf in leaves if leaf.committed]  # type: ignore[attr-defined]
+        placed = [next(iter(leaf.devices())) for leaf in leaves if leaf.committed]
         return Placement(placed[0].platform, placed[0]) if placed else None
 
     if isinstance(device, str):
@@ -111,3 +112,12 @@ def requested_placement(device: Any, arrays: Tree) -> Placement | None:
 def default_platform() -> str:
     device = jax.config.jax_default_device
     return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def own_placement(step_flops: float, inputs: Tree, data: Leaves) -> Placement:
+    """For when the user has placed nothing."""
+    movable = not is_traced(inputs) and not any(isinstance(leaf, jax.Array) for leaf in data)
+    unset = jax.config.jax_default_device is None and "cpu" in (jax.config.jax_platforms or "cpu")
+    if default_platform() != "cpu" and movable and unset and plan.belongs_on_host(step_flops):
+        return Placement("cpu", jax.local_devices(backend="cpu")[0])
+    return Placement(default_platform())

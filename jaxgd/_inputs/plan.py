@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._parts.rows import WIDE_ROW, Chunking
+from jaxgd._parts.rows import WIDE_ROW, Batching, Chunking
 
 KB, MB = 2**10, 2**20
 
@@ -11,9 +11,10 @@ class RowCost(NamedTuple):
     data_bytes: int
     working_bytes: float  # of the largest intermediate value
     flops: float
+    parameters: int
 
 
-def block_length(steps: int, batch_size: int, row_bytes: int, platform: str, streamed: bool) -> int:
+def block_length(batching: Batching, row_bytes: int, platform: str, streamed: bool) -> int:
     """Batches to gather at once: enough to overlap the reads, few enough to stay in cache."""
     if streamed:
         rows = 8 * MB // max(row_bytes, 16)
@@ -21,20 +22,21 @@ def block_length(steps: int, batch_size: int, row_bytes: int, platform: str, str
         rows = 8192 if row_bytes >= WIDE_ROW else min(8192, 2 * MB // max(row_bytes, 1))
     else:
         rows = min(2**16, 32 * MB // max(row_bytes, 1))
-    blocks = -(-steps // max(1, rows // batch_size))
-    return -(-steps // blocks)
+    blocks = -(-batching.steps // max(1, rows // batching.size))
+    return -(-batching.steps // blocks)
 
 
 def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
     """For a loss whose rows are independent."""
     per_row = int(cost.data_bytes + cost.working_bytes)
+    fewest = max(256, 16 * cost.parameters // per_row)  # each chunk adds up a whole gradient
     if platform != "cpu":
-        return Chunking(max(256, 1024 * MB // per_row))
+        return Chunking(max(fewest, 1024 * MB // per_row))
     # The gradient reads its rows twice. If that is what it waits for, make the second a cache hit.
     bound_by_reading = cost.flops <= 4 * cost.data_bytes and rows * cost.data_bytes >= 64 * MB
-    if bound_by_reading and cost.data_bytes <= 8 * KB:
+    if bound_by_reading and cost.data_bytes <= 8 * KB and cost.parameters <= 8192:
         return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
-    return Chunking(max(256, 32 * MB // per_row))
+    return Chunking(max(fewest, 32 * MB // per_row))
 
 
 def streamed_chunk(batch_size: int, cost: RowCost) -> int:

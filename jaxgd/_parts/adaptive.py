@@ -13,11 +13,11 @@ import jax.numpy as jnp
 
 from jaxgd._parts.limits import Limits
 from jaxgd._parts.objective import Loss
-from jaxgd._trees import Leaves, Tree, pytree
+from jaxgd._trees import Leaves, Tree, pytree, total
 
 
 class AdaptiveState(NamedTuple):
-    count: jax.Array
+    steps: jax.Array
     boldness: jax.Array  # halved when a step leaves the loss's domain
     origin: Leaves
     reach: Leaves
@@ -30,7 +30,7 @@ class AdaptiveState(NamedTuple):
 class Adaptive:
     def init(self, params: Leaves, loss: Loss) -> AdaptiveState:
         power = [jnp.zeros_like(leaf.real) for leaf in params]
-        reach = [zero + 1e-6 + 1e-3 * jnp.abs(leaf).mean() for zero, leaf in zip(power, params)]
+        reach = [zero + 1e-4 * jnp.abs(leaf).mean() + 1e-9 for zero, leaf in zip(power, params)]
         momentum = list(map(jnp.zeros_like, params))
         return AdaptiveState(jnp.int32(0), jnp.float32(1), params, reach, momentum, power, params)
 
@@ -41,13 +41,14 @@ class Adaptive:
         self, gradient: Leaves, state: Tree, params: Leaves, value: Any, loss: Loss, limits: Limits
     ) -> tuple[Leaves, Tree]:
         usable = jnp.isfinite(value)
-        count = state.count + 1
+        count = state.steps + 1
         t = count.astype(jnp.float32)
         boldness = jnp.where(
             usable, jnp.minimum((1 + 2 / t) * state.boldness, 1), state.boldness / 2
         )
         share = boldness * jnp.minimum(1.5 * jax.lax.rsqrt(t), 1)
         fading = 0.4 / (t + 30)  # a long way from the start must not keep the steps large for ever
+        first_reach = jax.lax.cond(count == 1, lambda: _first_reach(value, gradient), lambda: 0 * t)
         regions = limits.regions(params, gradient) if limits.is_box else [None] * len(params)
 
         def leaf_update(
@@ -69,7 +70,7 @@ class Adaptive:
             # Gradients are taken midway between the lead point and its average.
             lead = 2 * x - average
             origin += (average - origin) * fading
-            reach = jnp.maximum(reach * (1 - fading), jnp.abs(lead - origin))
+            reach = jnp.maximum(reach * (1 - fading) + first_reach, jnp.abs(lead - origin))
             lead -= share * reach * momentum * jax.lax.rsqrt(power + 1e-36)
             lead = lead if region is None else jnp.clip(lead, region.lower, region.upper)
             if limits.l1 is None:  # only of points where the loss is finite, to fall back on
@@ -81,3 +82,9 @@ class Adaptive:
 
         updates, *moments = map(list, zip(*map(leaf_update, params, gradient, regions, *state[2:])))
         return updates, AdaptiveState(count, boldness, *moments)
+
+
+def _first_reach(value: jax.Array, gradient: Leaves) -> jax.Array:
+    """A step that would take a tenth off the loss; capped, as the loss may have any offset."""
+    reach = 0.1 * jnp.abs(value) / total([jnp.abs(leaf) for leaf in gradient])
+    return jnp.where(reach > 0, jnp.minimum(reach, 0.03), 1e-6).astype(jnp.float32)

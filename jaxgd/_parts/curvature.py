@@ -79,7 +79,7 @@ class Eigen(NamedTuple):
         return 2 * len(self.scale) ** 0.5 * eps * jnp.abs(self.curvatures).max()
 
     def redundant(self, slopes: jax.Array, value: jax.Array, eps: float) -> jax.Array:
-        """Directions with neither curvature nor slope beyond rounding, as with a repeated column."""
+        """Directions with neither curvature nor slope beyond rounding: a repeated column, say."""
         level = slopes**2 <= (4 * eps) ** 2 * jnp.abs(value) + eps * (slopes @ slopes)
         return level & (jnp.abs(self.curvatures) <= self.rounding(eps))
 

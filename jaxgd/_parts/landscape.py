@@ -79,7 +79,7 @@ class Landscape:
         return region(x, gradient, self.flatten(limits.lower), self.flatten(limits.upper), l1)
 
     def hessian_times(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
-        """The Hessian times one vector, or times each row of a matrix, in one pass over the data."""
+        """The Hessian times one vector, or each row of a matrix, in one pass over the data."""
         loss = self.loss.with_trusted_gradient().in_plain_chunks()
         objective = loss.objective
         widest = max(profile(traced.program).widest for traced in objective.losses.values())

@@ -8,7 +8,6 @@ import optax
 
 from jaxgd._parts.curvature import Eigen, decompose
 from jaxgd._parts.landscape import Landscape
-from jaxgd._trees import select
 
 _TRIES = 50
 
@@ -76,7 +75,7 @@ def _update(
         attempt,
         _Trial(jnp.int32(0), radius, jnp.zeros_like(x), jnp.array(False)),
     )
-    step, radius = select(trial.accepted, (trial.step, trial.radius), (0, 0))
+    step, radius = (jnp.where(trial.accepted, part, 0) for part in (trial.step, trial.radius))
     return step, NewtonState(eigen, radius)
 
 

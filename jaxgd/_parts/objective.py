@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxgd._parts.rows import Chunking, Rows, average
 from jaxgd._staging.analysis import profile
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, Tree, pytree, static, total
+from jaxgd._trees import Leaves, Scalar, Tree, pytree, static, total
 
 ONE_ROW = 0  # stands for the row count of a loss traced for one row, without the row axis
 
@@ -19,7 +19,7 @@ class Context(NamedTuple):
     """What a loss may take besides parameters and rows."""
 
     key: jax.Array | None
-    step: jax.Array
+    step: Scalar
     state: Tree
 
 

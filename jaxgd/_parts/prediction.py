@@ -6,7 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd._parts.curvature import Eigen, Preconditioner, decompose, has_cheap_hessian, precondition, sample_rows
+from jaxgd._parts.curvature import (
+    Eigen,
+    Preconditioner,
+    decompose,
+    has_cheap_hessian,
+    precondition,
+    sample_rows,
+)
 from jaxgd._parts.landscape import Landscape
 from jaxgd._parts.limits import Region
 from jaxgd._parts.shuffle import random_signs
@@ -57,7 +64,7 @@ def _dense_model(landscape: Landscape, x: jax.Array, value: jax.Array, region: R
 
 
 class _Solve(NamedTuple):
-    count: jax.Array
+    products: jax.Array
     residual: jax.Array
     direction: jax.Array
     energy: jax.Array
@@ -92,7 +99,7 @@ def _iterative_model(landscape: Landscape, x: jax.Array, value: jax.Array, regio
         # The gradient may have no part along a way down, as at a saddle; a random vector has.
         def explored(probe: _Solve) -> jax.Array:
             small = probe.residual @ probe.residual <= 1e-4 * (image @ image) / len(x)
-            return small | (probe.count >= 100) | (gain > too_much)
+            return small | (probe.products >= 100) | (gain > too_much)
 
         probe = _conjugate_gradients(hessian_times, shift, preconditioner, image, explored)
         softer = select(probe.least_curvature < solve.least_curvature, probe, solve)
@@ -118,7 +125,7 @@ def _conjugate_gradients(
         preconditioned = preconditioner.solve_scaled(residual)
         energy = residual @ preconditioned
         return _Solve(
-            solve.count + 1,
+            solve.products + 1,
             residual,
             preconditioned + energy / solve.energy * solve.direction,
             energy,
@@ -129,7 +136,10 @@ def _conjugate_gradients(
 
     def unfinished(solve: _Solve) -> jax.Array:
         return (
-            (solve.count < 2000) & (solve.energy > 0) & (solve.least_curvature > 0) & ~done(solve)
+            (solve.products < 2000)
+            & (solve.energy > 0)
+            & (solve.least_curvature > 0)
+            & ~done(solve)
         )
 
     direction, zero = preconditioner.solve_scaled(vector), jnp.zeros((), vector.dtype)

@@ -19,7 +19,7 @@ _MEMORY, _TRIES = 10, 40
 
 
 class QuasiNewtonState(NamedTuple):
-    count: jax.Array  # steps since the last fresh start
+    age: jax.Array  # steps since the last fresh start
     pairs: jax.Array
     failures: jax.Array
     steps: jax.Array
@@ -63,7 +63,7 @@ def _update(
     value: jax.Array,
     landscape: Landscape,
 ) -> tuple[jax.Array, QuasiNewtonState]:
-    region, count = landscape.region(x, gradient), state.count
+    region, count = landscape.region(x, gradient), state.age
     trying = state.failures < 2
     dense = state.preconditioner.inverse is not None
     # Curvature changes most at first. A dense model is cheap beside a pass over the data.
@@ -85,7 +85,7 @@ def _update(
     taken, change = jnp.clip(x + step, region.lower, region.upper) - x, new_gradient - gradient
     slot = pairs % _MEMORY
     return step, QuasiNewtonState(
-        count=jnp.where(moved, count + 1, 0),
+        age=jnp.where(moved, count + 1, 0),
         pairs=pairs + 1,
         failures=jnp.where(moved, 0, jnp.minimum(state.failures + 1, 2)),
         steps=state.steps.at[slot].set(taken),
@@ -144,7 +144,7 @@ def _line_search(
         before = (point - x) @ region.slope
         after = before + (point - x) @ (new_gradient - gradient)
         # Where rounding hides the change in the loss, the gradients still show it.
-        hidden = jnp.abs(new_value - value) <= 16 * landscape.eps * jnp.abs(value)
+        hidden = jnp.abs(new_value - value) <= 256 * landscape.eps * jnp.abs(value)
         rise = jnp.where(hidden, (before + after) / 2, new_value - value)
         lower = (before < 0) & (rise <= 1e-4 * before) & jnp.isfinite(rise + after)
         clipped = (point != x + length * direction).any() if landscape.limits.is_box else False

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxgd._parts.landscape import Landscape
 from jaxgd._parts.prediction import local_model
 from jaxgd._parts.shuffle import random_signs
+from jaxgd._parts.walks import look_around
 from jaxgd._trees import select
 
 
@@ -65,19 +66,14 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
 
     # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
     extent = jnp.maximum(jnp.abs(x), jnp.abs(run.start))
-    signs = random_signs(0, x.shape, x.dtype)
-    directions = jnp.stack(
-        [scale * prediction.softest, x, model.flat * jnp.where(x == 0, signs, x)]
-    )
-    margin = 4 * tolerable + 16 * eps * jnp.abs(value)
     extent = jnp.where(extent > 0, extent, jnp.maximum(1, scale * jnp.linalg.norm(size)))
-    walks = _walk(landscape, x, value, margin, scale, extent, jnp.where(region.free, directions, 0))
-    plateau = ((walks.rise[1:].min(1) <= margin) & (walks.rise[1:].max(1) > 64 * margin)).any()
-    featureless = model.flat.any() & ~curved.any() & (walks.rise[2] <= margin).any()
-
-    found_lower = walks.lowest_value < value - margin
-    is_minimum = predicted_minimum & jnp.isfinite(value) & ~(found_lower | plateau | featureless)
-    return Finding(is_minimum, found_lower, walks.lowest)
+    margin = 4 * tolerable + 16 * eps * jnp.abs(value)
+    around = look_around(
+        landscape, x, value, margin, region.free, model, prediction.softest, extent
+    )
+    found_lower = around.lowest_value < value - margin
+    is_minimum = predicted_minimum & jnp.isfinite(value) & ~(found_lower | around.is_plateau)
+    return Finding(is_minimum, found_lower, around.lowest)
 
 
 def _is_trustworthy(faint_gain: jax.Array, value: jax.Array, negligible: jax.Array) -> jax.Array:
@@ -121,60 +117,3 @@ def _rounding_noise(
 
     start = _Noise(jnp.zeros_like(value), jnp.zeros_like(x), region.slope)
     return jax.lax.fori_loop(0, 4 + (at_zero != x).any(), sample, start)
-
-
-class _Walks(NamedTuple):
-    rise: jax.Array  # where each walk ended, by direction and sense
-    lowest_value: jax.Array
-    lowest: jax.Array
-
-
-def _walk(
-    landscape: Landscape,
-    x: jax.Array,
-    value: jax.Array,
-    margin: jax.Array,
-    scale: jax.Array,
-    extent: jax.Array,
-    directions: jax.Array,
-) -> _Walks:
-    """Goes both ways along each direction in growing strides, until the loss rises.
-
-    It crosses no ridge, so a lower point that it finds is in the same basin.
-    """
-    # A gradient that autodiff could not check may be wrong, and only short strides show a slope.
-    boldness = 16 if landscape.loss.objective.gradients else 256
-
-    def walk(best: tuple[jax.Array, jax.Array], direction: jax.Array) -> tuple[tuple, jax.Array]:
-        span = jnp.max(jnp.abs(direction) / extent)
-        direction /= jnp.where(span > 0, span, 1)
-        noticeable = boldness * jnp.sqrt(margin) / jnp.linalg.norm(direction / scale)
-        # Powers of two, so that a walk inwards visits zero exactly.
-        stride = 2 ** jnp.floor(
-            jnp.log2(jnp.clip(jnp.nan_to_num(noticeable), landscape.eps, 2**-6))
-        )
-
-        def onwards(carry: tuple) -> tuple:
-            stride, _, best = carry
-            point = landscape.feasible(x + stride * direction)
-            height = landscape.value(point)
-            rise = jnp.where(jnp.isnan(height), jnp.inf, height - value)
-            if landscape.limits.constrains:  # a wall is as good as a rise
-                blocked = jnp.abs(point - x - stride * direction) > stride * extent / 2
-                rise = jnp.where(blocked.any() & (stride >= 1), jnp.inf, rise)
-            better = (height < best[0]) & jnp.isfinite(height)
-            return (
-                stride * jnp.where(stride < 2**-3, 8, 2),
-                rise,
-                select(better, (height, point), best),
-            )
-
-        unfinished = lambda carry: (span > 0) & (carry[0] <= 8) & (carry[1] <= 64 * margin)
-        _, rise, best = jax.lax.while_loop(
-            unfinished, onwards, (stride, jnp.zeros_like(value), best)
-        )
-        return best, rise
-
-    both_ways = jnp.stack([directions, -directions], 1).reshape(-1, len(x))
-    (lowest_value, lowest), rise = jax.lax.scan(walk, (value, x), both_ways)
-    return _Walks(rise.reshape(-1, 2), lowest_value, lowest)

@@ -141,7 +141,7 @@ def closure_key(value: Any) -> Hashable | None:
     """
     seen: dict[int, int] = {}
 
-    def walk(item: Any) -> Hashable:
+    def walk(item: Any) -> Any:
         if item is None or isinstance(item, bool | int | float | str | np.generic | np.dtype):
             return type(item), repr(item)
         if isinstance(item, tuple | list):

@@ -30,7 +30,6 @@ class LossTracer:
     loss: Callable[..., Any]
     grad: Callable[..., Any] | None
     extras: Extras
-    returns_state: bool
     layout: Layout
     params: Leaves
     dataset: Dataset
@@ -52,9 +51,8 @@ class LossTracer:
     def row_cost(self, rows: int) -> RowCost:
         rows = ONE_ROW if self.per_example else rows
         cost = profile(self._loss_on(rows).program)
-        return RowCost(
-            self.dataset.row_bytes, 4 * cost.widest / (rows or 1), cost.flops / (rows or 1)
-        )
+        working, flops = 4 * cost.widest / (rows or 1), cost.flops / (rows or 1)
+        return RowCost(self.dataset.row_bytes, working, flops, sum(x.size for x in self.params))
 
     def _loss_on(self, rows: int) -> Traced:
         if rows not in self._traces:
@@ -98,7 +96,8 @@ class LossTracer:
     def _outputs(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
         loss = self.loss.one_row if isinstance(self.loss, per_example) else self.loss
         returned = self._call(loss, params, batch, context)
-        expected = ["value"] + ["state"] * self.returns_state + ["aux"] * self.extras.aux
+        returns_state = self.extras.state is not None
+        expected = ["value"] + ["state"] * returns_state + ["aux"] * self.extras.aux
         returned = returned if isinstance(returned, tuple) else (returned,)
         if len(returned) != len(expected):
             raise TypeError(
@@ -111,7 +110,7 @@ class LossTracer:
         as_float = lambda leaf: jnp.asarray(leaf, value.dtype)
         state = (
             _matching("The state that loss returns", parts.get("state"), context.state)
-            if self.returns_state
+            if returns_state
             else None
         )
         return Outputs(
