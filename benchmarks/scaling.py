@@ -89,7 +89,7 @@ def sparse_features(scale):
 
 
 def checkpoints(scale):
-    task = linear_task("logistic", 1_000_000 // scale, 20, 32, 400)
+    task = linear_task("logistic", 1_000_000 // scale, 20, 32, 300)
 
     def saving():
         with tempfile.TemporaryDirectory() as directory:

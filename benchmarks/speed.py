@@ -64,7 +64,7 @@ def mini_batches(scale):
         first_benchmark = rows == 1_000_000 // scale
         for kind in ("logistic",) if first_benchmark else ("squared", "logistic"):
             for size in (1, 32, 256):
-                task, rate = linear_task(kind, rows, features, size, 2), 1e-4 * size
+                task, rate = linear_task(kind, rows, features, size, 1 + (rows < 2e6)), 1e-4 * size
                 against = {EXPERT: rivals.experts(task, optax.sgd(rate))}
                 if size == 1:
                     against["scikit-learn"] = rivals.scikit_learn(task, rate, kind == "logistic")

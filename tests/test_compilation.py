@@ -37,7 +37,7 @@ def test_another_lambda_rate_seed_budget_or_data_needs_no_compile(compiles, meth
 
     first = run(1)
     compiles.clear()
-    assert run(2).loss != first.loss and run(7).steps == 49
+    assert float(run(2).loss) != float(first.loss) and run(7).steps == 49
     assert not compiles
 
 

@@ -51,6 +51,7 @@ def _minimum(problem: Problem, state: State) -> State:
         start=landscape.flatten(state.start),
         achieved=jnp.abs(state.tally.first_loss - watch.best).astype(x.dtype),
         stuck=stuck,
+        exhausted=stuck & problem.has_own_method,
         tolerance=jnp.asarray(problem.tolerance, x.dtype),
         resolution=landscape.flatten(
             [

@@ -58,7 +58,10 @@ def _update(
         new_value, new_gradient = landscape.value_and_gradient(point)
         # Where rounding hides the change in the loss, the gradients still show it.
         by_gradients = -(point - x) @ (region.slope + (new_gradient - gradient) / 2)
-        hidden = jnp.abs(new_value - value) <= 8 * eps * jnp.abs(value)
+        as_predicted = jnp.abs(by_gradients - predicted) <= 0.1 * predicted
+        hidden = jnp.abs(new_value - value) <= jnp.where(as_predicted, 1e-5, 8 * eps) * jnp.abs(
+            value
+        )
         quality = jnp.where(hidden, by_gradients, value - new_value) / predicted
         usable = (predicted > 0) & jnp.isfinite(new_value) & jnp.isfinite(new_gradient).all()
         accepted = usable & (quality > 0.1)

@@ -25,6 +25,8 @@ class Model(NamedTuple):
     flat: jax.Array  # parameters with no curvature at all
     # (slope, a gain small enough, a gain too large) -> what the model predicts
     predict: Callable[[jax.Array, jax.Array, jax.Array], "Prediction"]
+    # (point near the softest direction) -> the floor of that valley, if the model can find it
+    settle: Callable[[jax.Array], jax.Array] | None = None
 
 
 class Prediction(NamedTuple):
@@ -60,7 +62,17 @@ def _dense_model(landscape: Landscape, x: jax.Array, value: jax.Array, region: R
         clear = jnp.where(curvatures > 16 * eigen.rounding(eps), gains, 0)
         return Prediction(gains.sum(), clear.sum(), basis[:, -1], curvatures[-1])
 
-    return Model(scale, flat, predict)
+    def settle(point: jax.Array) -> jax.Array:
+        axes = jnp.where(region.free, scale, 0)[:, None] * basis
+        steep = curvatures > jnp.maximum(16 * eigen.rounding(eps), 16 * curvatures[-1])
+
+        def newton_step(_: jax.Array, point: jax.Array) -> jax.Array:
+            slope = landscape.region(point, landscape.value_and_gradient(point)[1]).slope
+            return landscape.feasible(point - axes @ jnp.where(steep, slope @ axes / curvatures, 0))
+
+        return jax.lax.fori_loop(0, jnp.where(curvatures[-1] < eps**0.5, 3, 0), newton_step, point)
+
+    return Model(scale, flat, predict, settle if len(x) > 1 else None)
 
 
 class _Solve(NamedTuple):

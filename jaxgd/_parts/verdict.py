@@ -16,6 +16,7 @@ class Circumstances(NamedTuple):
     start: jax.Array
     achieved: jax.Array  # how far the loss has fallen in this run
     stuck: jax.Array  # the loss has not moved for a long time
+    exhausted: jax.Array  # and the method is jaxgd's own, so no rate is to blame
     tolerance: jax.Array
     resolution: jax.Array  # the relative spacing of each parameter, as the loss receives it
 
@@ -37,7 +38,8 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
 
     # Nothing is ever relatively close to zero, so a vanishing parameter is tried at zero itself.
     reach = scale * jnp.max(jnp.where(curved, jnp.abs(run.start) / scale, 0))
-    vanishing = curved & (jnp.abs(x) <= tight * jnp.minimum(reach, 1))
+    vanished = jnp.where(run.exhausted, loose * reach, tight * jnp.minimum(reach, 1))
+    vanishing = curved & (jnp.abs(x) <= vanished)
     at_zero = jnp.clip(jnp.where(vanishing, 0, x), region.lower, region.upper)
     nudge = jnp.minimum(4 * eps * scale * jnp.sqrt(jnp.abs(value)), loose * _at_least_one(x))
     nudge = jnp.where(curved, 4 * run.resolution * jnp.abs(x) + nudge, 0)
@@ -56,9 +58,14 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     # A constant added to the loss makes any gain negligible, so the parameters must be close too.
     quiet = jnp.abs(slope) <= 4 * noise.gradient
     close = jnp.abs(scale * slope) * scale <= loose * _at_least_one(x)
+    # A valley too narrow for the precision may go on, far past what is predicted.
+    faint = (prediction.gain - prediction.clear_gain) / jnp.abs(value)
+    trustworthy = (faint <= jnp.where(run.stuck, 1e-5, eps**0.7)) | (
+        jnp.abs(value) <= 16 * negligible
+    )
     predicted_minimum = (
         (prediction.gain <= tolerable)
-        & (_is_trustworthy(prediction.gain - prediction.clear_gain, value, negligible))
+        & trustworthy
         & ((prediction.clear_gain <= nearby) | quiet.all())
         & jnp.where(model.flat, slope == 0, close | quiet).all()
         & (prediction.least_curvature > -1e-2)
@@ -67,22 +74,17 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
     extent = jnp.maximum(jnp.abs(x), jnp.abs(run.start))
     extent = jnp.where(extent > 0, extent, jnp.maximum(1, scale * jnp.linalg.norm(size)))
-    margin = 4 * tolerable + 16 * eps * jnp.abs(value)
-    around = look_around(
-        landscape, x, value, margin, region.free, model, prediction.softest, extent
-    )
+    margin = 4 * tolerable + 16 * eps * jnp.abs(value) + 4 * jnp.sum((at_zero_too * size) ** 2)
+    ray = jnp.where(at_zero_too, 0, x)
+    directions = jnp.where(region.free, jnp.stack([scale * prediction.softest, ray]), 0)
+    around = look_around(landscape, x, value, margin, model, directions, extent, region.free)
     found_lower = around.lowest_value < value - margin
     is_minimum = predicted_minimum & jnp.isfinite(value) & ~(found_lower | around.is_plateau)
     return Finding(is_minimum, found_lower, around.lowest)
 
 
-def _is_trustworthy(faint_gain: jax.Array, value: jax.Array, negligible: jax.Array) -> jax.Array:
-    """A valley too narrow for the precision may bend and go on, far past what is predicted."""
-    return (faint_gain <= 1e-5 * jnp.abs(value)) | (jnp.abs(value) <= 16 * negligible)
-
-
 def _at_least_one(x: jax.Array) -> jax.Array:
-    # The one absolute size here. It only ever adds a condition, so units cannot make it lie.
+    # An absolute size only ever adds a condition, so units cannot make it lie.
     return jnp.maximum(jnp.abs(x), 1)
 
 
