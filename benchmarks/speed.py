@@ -52,7 +52,7 @@ def ours(task, by_rows=True, **options):
 
 
 def shape(rows, features):
-    return f"{rows / 1e6:g}M × {features}" if rows >= 10**6 else f"{rows / 1e3:g}k × {features}"
+    return f"{rows / 1e6:.2g}M × {features}" if rows >= 10**6 else f"{rows / 1e3:g}k × {features}"
 
 
 def mini_batches(scale):

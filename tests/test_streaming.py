@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import h5py
 import jax.numpy as jnp
@@ -40,6 +41,16 @@ def test_a_full_batch_on_disk_is_exact(x64, on_disk, tmp_path):
     assert_allclose(solved.params, least_squares(X, Y), rtol=1e-9)
     with pytest.raises(ValueError, match="per_example"):
         fit(squared, (on_disk(X), Y))
+
+
+def test_slices_of_a_memmap_and_a_file_that_was_replaced(on_disk):
+    table = on_disk(np.c_[X, Y])
+    step = lambda x, y: fit(data=(x, y), learning_rate=1.0, epochs=1).params
+    assert_allclose(step(table[:, :3], table[:, 3]), X.T @ Y / len(Y), rtol=1e-5)
+    stored = on_disk(X)
+    assert_allclose(step(stored[99:], Y[99:]), X[99:].T @ Y[99:] / len(Y[99:]), rtol=1e-5)
+    os.replace(on_disk(-X).filename, stored.filename)
+    assert_allclose(step(stored, Y), X.T @ Y / len(Y), rtol=1e-5)
 
 
 def test_each_epoch_visits_every_row_once(on_disk):

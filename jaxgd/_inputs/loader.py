@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgd._inputs.data import Dataset, read_data
+from jaxgd._parts.streamed import Request
 from jaxgd._trees import Leaves
 
 
@@ -78,3 +79,39 @@ def _used_up(budget: str) -> ValueError:
         f"data is an iterator, which can be read only once, but {budget} needs a second pass."
         " Give an object that can be iterated again, such as a data loader."
     )
+
+
+class LoaderReader:
+    """Joins a loader's batches into blocks, starting a new pass for each epoch."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._batches: Iterator[Leaves] = iter(())
+        self._left_over: list[Leaves] = []
+        self._position = (0, -1)
+
+    def __call__(self, request: Request) -> Leaves:
+        if self._position != (request.epoch, request.start):
+            self._batches, self._left_over = self._loader.batches(), []
+            for skipped in range(0, request.start, request.size):
+                self._take(min(request.size, request.start - skipped))
+        rows = min(request.size, self._loader.dataset.rows - request.start)
+        block, self._position = self._take(rows), (request.epoch, request.start + rows)
+        return [
+            np.resize(leaf.astype(like.dtype, copy=False), (request.size, *like.shape))
+            for leaf, like in zip(block, self._loader.dataset.shapes(None))
+        ]
+
+    def _take(self, rows: int) -> Leaves:
+        parts, held = self._left_over, sum(len(part[0]) for part in self._left_over)
+        while held < rows:
+            if (batch := next(self._batches, None)) is None:
+                raise ValueError(
+                    f"data gave {self._loader.dataset.rows} rows on its first pass and fewer on a"
+                    " later one. It must give the same number each time that it is iterated."
+                )
+            parts.append([leaf.copy() for leaf in batch])  # a loader may reuse its buffers
+            held += len(batch[0])
+        joined = [np.concatenate(column) for column in zip(*parts)]
+        self._left_over = [[leaf[rows:] for leaf in joined]]
+        return [leaf[:rows] for leaf in joined]

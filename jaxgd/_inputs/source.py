@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxgd._inputs.data import Dataset, read_data, with_weights
-from jaxgd._inputs.loader import Loader, is_loader
+from jaxgd._inputs.disk import ArrayReader
+from jaxgd._inputs.loader import Loader, LoaderReader, is_loader
 from jaxgd._inputs.placement import Placement
-from jaxgd._inputs.readers import ArrayReader, LoaderReader
 from jaxgd._parts.rows import Resident, Rows
 from jaxgd._parts.streamed import Feed, Streamed
 

@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxgd._trees import is_key
 
 _JAX, _OPTAX = (str(Path(library.__file__ or "").parent / "_")[:-1] for library in (jax, optax))
+_IMPLICIT_RULE = str(Path(__file__).parents[1] / "_engine" / "implicit.py")
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _DERIVATIVE_ORDER = 2  # the verdict takes Hessian-vector products, and nothing goes higher
 _known_jaxprs: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
@@ -110,6 +111,8 @@ def _library_rule(eqn: JaxprEqn) -> str | None:
         return getattr(getattr(function, "debug_info", None), "func_src_info", "")
 
     primal, rule = source(eqn.params["call_jaxpr"].jaxpr), source(eqn.params.get("jvp_jaxpr_fun"))
+    if _IMPLICIT_RULE in rule:  # of a nested fit, whose every input shows in its primal
+        return rule
     if "custom_derivatives.py" in rule:  # `defjvps` hides its author
         rule = primal if primal.startswith("relu") else ""
     return rule if all(_JAX in place or _OPTAX in place for place in (primal, rule)) else None
