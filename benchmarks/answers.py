@@ -88,7 +88,6 @@ def nist_peers(scale):
 def other_problems(scale):
     """Each as given, and rescaled by 1e6 and by 1e-6."""
     for name, problems in {
-        "NIST nonlinear": lambda: map(nist.nonlinear, nist.MODELS),
         "NIST linear": lambda: map(nist.linear, nist.LINEAR),
         "Moré, Garbow and Hillstrom": mgh.FUNCTIONS.values,
         "tutorial regressions": lambda: map(nist.tutorial, ("data.txt", "ex1data2.txt")),

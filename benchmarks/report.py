@@ -57,7 +57,12 @@ def main():
         for path in (HERE / "results").glob("*.json")
     }
     page = DOCS / "performance.md"
-    table = lambda match: f"{match[1]}\n\n{markdown(results[match[2]][match[3]])}\n\n<!-- end -->"
+
+    def table(match):
+        rows = results.get(match[2], {}).get(match[3])
+        body = markdown(rows) if rows else f"Not yet measured: `python -m benchmarks {match[3]}`."
+        return f"{match[1]}\n\n{body}\n\n<!-- end -->"
+
     page.write_text(
         re.sub(r"(<!-- (\S+) (\w+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S)
     )

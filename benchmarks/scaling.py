@@ -22,9 +22,7 @@ CAP = 500 * 2**20  # bytes for the whole process; the file is four times this
 
 def _task_on_disk(directory, size):
     data = tuple(np.load(Path(directory) / name, mmap_mode="r") for name in ("x.npy", "y.npy"))
-    return training.Task(
-        training.logistic, training.linear_start(100), data, size, 1 if size else 2
-    )
+    return training.Task(training.logistic, training.linear_start(100), data, size, 2)
 
 
 def _peak(*arguments):

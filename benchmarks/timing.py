@@ -33,7 +33,7 @@ def race(work, ours, rivals, targets=None, rounds=5, rtol=0.02):
     seconds = {name: [] for name in calls}
     for number in range(rounds):
         for name, call in calls.items():
-            if number == 0 or seconds[name][0] < 3 or (number < 3 and seconds[name][0] < 8):
+            if number == 0 or seconds[name][0] < 2 or (number < 2 and seconds[name][0] < 8):
                 seconds[name].append(timed(call)[0])
 
     for name in rivals:

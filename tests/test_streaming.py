@@ -99,7 +99,8 @@ def test_a_loader_equals_the_same_batches_in_memory(on_disk):
         result = fit(squared, loader, learning_rate=0.01, epochs=epochs)
         assert result.steps == expected.steps
         assert_allclose([*result.params, result.loss], [*expected.params, expected.loss], rtol=1e-5)
-    assert fit(squared, itertools.cycle([DATA]), learning_rate=0.01, max_steps=9).steps == 9
+    endless = fit(squared, itertools.cycle([DATA]), learning_rate=0.5, max_steps=99)
+    assert (endless.steps, endless.converged) == (99, False)
 
 
 def test_a_loader_that_runs_dry_or_fails_is_an_error():

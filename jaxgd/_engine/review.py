@@ -17,7 +17,7 @@ from jaxgd._engine.state import (
 )
 from jaxgd._parts.adaptive import Adaptive
 from jaxgd._parts.automatic import has_given_up
-from jaxgd._parts.landscape import Landscape
+from jaxgd._parts.landscape import Landscape, real_size
 from jaxgd._parts.projected import ProjectedLandscape
 from jaxgd._parts.step import reported
 from jaxgd._parts.verdict import Circumstances, examine
@@ -47,18 +47,15 @@ def _minimum(problem: Problem, state: State) -> State:
     x = landscape.flatten(params)
     patience = _STUCK_AFTER if problem.has_own_method else _STUCK_AFTER + clock.epoch // 8
     stuck = (watch.level >= patience) | (problem.has_own_method & state.is_long_without_gain)
+    sizes = [real_size([leaf]) for leaf in params]
+    resolutions = zip(sizes, (max(eps, landscape.eps) for eps in problem.settings.resolutions))
     circumstances = Circumstances(
         start=landscape.flatten(state.start),
         achieved=jnp.abs(state.tally.first_loss - watch.best).astype(x.dtype),
         stuck=stuck,
         exhausted=stuck & problem.has_own_method,
         tolerance=jnp.asarray(problem.tolerance, x.dtype),
-        resolution=landscape.flatten(
-            [
-                jnp.asarray(max(eps, landscape.eps) * (1 + 1j if leaf.dtype.kind == "c" else 1))
-                for eps, leaf in zip(problem.settings.resolutions, params)
-            ]
-        ),
+        resolution=jnp.concat([jnp.full(size, eps, x.dtype) for size, eps in resolutions]),
     )
     with jax.default_matmul_precision("highest"):
         if problem.limits.prox is not None:

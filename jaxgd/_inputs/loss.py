@@ -106,18 +106,13 @@ class LossTracer:
             )
         parts = dict(zip(expected, returned))
         rows = len(batch[0]) if batch and not self.per_example else None
-        value = self._checked(parts["value"], rows, params)
+        value = self._checked(parts["value"], rows)
         as_float = lambda leaf: jnp.asarray(leaf, value.dtype)
-        state = (
-            _matching("The state that loss returns", parts.get("state"), context.state)
-            if returns_state
-            else None
-        )
-        return Outputs(
-            value if self.sign > 0 else -value, state, jax.tree.map(as_float, parts.get("aux"))
-        )
+        aux = jax.tree.map(as_float, parts.get("aux"))
+        state = _matching_state(parts["state"], context.state) if returns_state else None
+        return Outputs(value if self.sign > 0 else -value, state, aux)
 
-    def _checked(self, value: Any, rows: int | None, params: Leaves) -> jax.Array:
+    def _checked(self, value: Any, rows: int | None) -> jax.Array:
         if not isinstance(value, float | int) and not hasattr(value, "dtype"):
             raise TypeError(f"{self.name} must return a number, but returned {value!r:.80}.")
         shape = jnp.shape(value)
@@ -146,13 +141,8 @@ class LossTracer:
             )
         else:
             shape = ()
-        precision = jnp.result_type(jnp.float32, *(jnp.finfo(leaf.dtype).dtype for leaf in params))
-        return jnp.asarray(
-            value,
-            jnp.promote_types(jnp.result_type(value), jnp.float32)
-            if hasattr(value, "dtype")
-            else precision,
-        ).reshape(shape)
+        precision = jnp.promote_types(jnp.result_type(value), jnp.float32)
+        return jnp.asarray(value, precision).reshape(shape)
 
     def _gradient(self, params: Leaves, batch: Leaves, context: Context) -> Leaves:
         returned = self._call(self.grad, params, batch, context)
@@ -169,7 +159,8 @@ class LossTracer:
         return pull_back(cast_like([self.sign * leaf for leaf in leaves], natural))[0]
 
 
-def _matching(what: str, tree: Tree, model: Tree) -> Tree:
+def _matching_state(tree: Tree, model: Tree) -> Tree:
+    what = "The state that loss returns"
     outline = lambda tree: jax.tree.map(jnp.shape, tree)
     if jax.tree.flatten(outline(tree)) != jax.tree.flatten(outline(model)):
         raise ValueError(f"{what} is {shapes_of(tree)}, but it was given {shapes_of(model)}.")

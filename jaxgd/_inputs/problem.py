@@ -61,7 +61,8 @@ def prepare(call: Call) -> Prepared:
     optimizer = checked_optimizer(call.optimizer, rate)
     refuse_unworkable(constraints, optimizer, rate)
 
-    stochastic = extras.key or extras.step or extras.state is not None
+    partly_seen = source.loader is not None and source.loader.may_go_on
+    stochastic = extras.key or extras.step or extras.state is not None or partly_seen
     exact = batching.is_full and not stochastic
     model = jax.tree.map(lambda x: x if hasattr(x, "dtype") else jnp.asarray(x), extras.state)
     context = shapes_of(Context(jax.eval_shape(_a_key) if extras.key else None, np.int32(0), model))

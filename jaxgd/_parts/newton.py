@@ -28,12 +28,7 @@ def newton() -> optax.GradientTransformationExtraArgs:
     def init(x: Any) -> NewtonState:
         return NewtonState(Eigen.unknown(x), jnp.zeros((), x.dtype))
 
-    def update(
-        gradient: Any, state: Any, params: Any = None, **extras: Any
-    ) -> tuple[jax.Array, NewtonState]:
-        return _update(gradient, state, params, extras["value"], extras["landscape"])
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, _update)  # type: ignore[arg-type]
 
 
 def _update(

@@ -48,12 +48,7 @@ def quasi_newton(dense: bool) -> optax.GradientTransformationExtraArgs:
             zero, zero, zero, memory, memory, Preconditioner(x, inverse), *evaluation
         )
 
-    def update(
-        gradient: Any, state: Any, params: Any = None, **extras: Any
-    ) -> tuple[jax.Array, QuasiNewtonState]:
-        return _update(gradient, state, params, extras["value"], extras["landscape"])
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, _update)  # type: ignore[arg-type]
 
 
 def _update(
