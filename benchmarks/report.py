@@ -43,9 +43,10 @@ def chart(suites):
     bars = ax.barh(
         [f"{row['work']}: {row['rival']}" for row in rows], [row["ratio"] for row in rows], 0.6
     )
-    ax.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+    ax.bar_label(bars, fmt="%.1f", padding=18, fontsize=8)
     ax.plot([row["target"] for row in rows], range(len(rows)), "k|", label="target")
     ax.set(xlabel="rival's time ÷ jaxgd's, repeat call", ylim=(-1, len(rows)))
+    ax.margins(x=0.08)
     ax.tick_params(labelsize=8)
     ax.legend(loc="lower right")
     figure.savefig(DOCS / "figures" / "speed.png", dpi=110)

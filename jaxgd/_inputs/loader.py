@@ -46,7 +46,7 @@ class Loader:
         if self.one_shot and epochs is None and count < (max_steps or 0):
             raise _used_up(f"max_steps={max_steps}, after its {count} batches,")
 
-        self.may_go_on = count == max_steps  # if so, no verdict could cover all the data
+        self.may_go_on: bool = count == max_steps  # then no verdict could cover all the data
         self.batch_size: int = first.rows
         shapes = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in first.leaves]
         self.dataset: Dataset = Dataset(
