@@ -60,9 +60,9 @@ def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
     close = jnp.abs(scale * slope) * scale <= loose * _at_least_one(x)
     # A valley too narrow for the precision may go on, far past what is predicted.
     faint = (prediction.gain - prediction.clear_gain) / jnp.abs(value)
-    trustworthy = (faint <= jnp.where(run.stuck, 1e-5, eps**0.7)) | (
-        jnp.abs(value) <= 16 * negligible
-    )
+    drowned = (prediction.least_curvature < 64 * eps) & (negligible > 3e-5 * jnp.abs(value))
+    resolved = (faint <= jnp.where(run.stuck, 1e-5, eps**0.7)) & ~(drowned & ~at_zero_too.any())
+    trustworthy = resolved | (jnp.abs(value) <= 16 * negligible)
     predicted_minimum = (
         (prediction.gain <= tolerable)
         & trustworthy
