@@ -1,7 +1,9 @@
-import errno
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -101,20 +103,45 @@ def test_a_truncated_save_gives_way_to_the_one_before(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_full_disk_keeps_the_last_save_and_the_run(tmp_path, monkeypatch):
-    fit(checkpoint=tmp_path, **OPTIONS | {"epochs": 2})
-    before = contents(tmp_path)
+def on_a_full_disk(directory):
+    directory = Path(directory)
+    fit(checkpoint=directory / "run", **OPTIONS | {"epochs": 2})
+    before, expected = contents(directory / "run"), fit(**OPTIONS)
+    for room in (0, 12_000):  # for nothing, and for part of a save
+        (directory / "filler").write_bytes(b"")
+        (directory / "filler").write_bytes(bytes(shutil.disk_usage(directory).free - room))
+        with pytest.raises(OSError, match="Could not save") as error:
+            fit(checkpoint=directory / "run", **OPTIONS)
+        assert contents(directory / "run") == before and len(list(directory.glob("run/*"))) == 1
+        assert_same_run(error.value.result, expected)
+    (directory / "filler").unlink()
+    assert_same_run(fit(checkpoint=directory / "run", **OPTIONS), expected)
 
-    def full(self, path, tree):
-        path.mkdir()
-        raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as error:
-        patch.setattr("orbax.checkpoint.Checkpointer.save", full)
-        fit(checkpoint=tmp_path, **OPTIONS)
-    assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_last_save_and_the_run(tmp_path):
+    """The disk is a small one that only the child process sees."""
+    mounted = [
+        "unshare",
+        "-Urm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=2m disk "$0" && "$@"',
+        tmp_path,
+    ]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
+        pytest.skip("cannot mount a private file system")
+    code = "import sys, tests.test_checkpoints as t; t.on_a_full_disk(sys.argv[1])"
+    subprocess.run([*mounted, sys.executable, "-c", code, tmp_path], cwd=ROOT, check=True)
+
+
+def test_two_runs_at_once_do_not_overwrite_each_other(tmp_path):
+    other = OPTIONS | {"seed": 1}
+    intruder = Callback(lambda _: fit(checkpoint=tmp_path, **other), epochs=6)
+    with pytest.raises(FileExistsError, match="Another run") as error:
+        fit(checkpoint=tmp_path, callbacks=[intruder], **OPTIONS)
     assert_same_run(error.value.result, fit(**OPTIONS))
-    assert_same_run(fit(checkpoint=tmp_path, **OPTIONS), fit(**OPTIONS))
+    assert_same_run(jaxgd.load(tmp_path, START), fit(**other))
 
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):

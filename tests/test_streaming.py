@@ -2,14 +2,16 @@ import itertools
 import os
 
 import h5py
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from jaxgd import Callback, minimize
 from jaxgd._inputs import data, plan
+from jaxgd._parts.streamed import Block, Feed, Streamed
 from tests.common import *
 
 X, Y = regression(5003)
@@ -79,7 +81,7 @@ def test_rows_sorted_by_label_train_well(on_disk):
         learning_rate=0.01,
         epochs=1,
     )
-    assert abs(result.params - 0.5) < 0.05
+    assert abs(result.params - 0.5) < 0.03
 
 
 class Batches:
@@ -101,6 +103,95 @@ def test_a_loader_equals_the_same_batches_in_memory(on_disk):
         assert_allclose([*result.params, result.loss], [*expected.params, expected.loss], rtol=1e-5)
     endless = fit(squared, itertools.cycle([DATA]), learning_rate=0.5, max_steps=99)
     assert (endless.steps, endless.converged) == (99, False)
+
+
+@pytest.mark.parametrize("first", [100, 313, 400])  # the loader has 313 batches
+def test_a_loader_goes_on_where_max_steps_left_it(first, tmp_path):
+    run = lambda steps, **more: fit(squared, Batches(), learning_rate=0.01, max_steps=steps, **more)
+    expected = fit(data=(X, Y), shuffle=False, **STEPS | {"max_steps": first + 250, "epochs": 9})
+    part = run(first, checkpoint=tmp_path)
+    for result in (run(250, resume=part), run(first + 250, checkpoint=tmp_path)):
+        assert result.steps == expected.steps
+        assert_allclose(result.params, expected.params, rtol=1e-6)
+        assert_allclose(result.history.loss, expected.history.loss, rtol=1e-5)
+
+
+def test_a_checkpoint_knows_its_loader(tmp_path):
+    class Shuffling:
+        def __init__(self, seed):
+            self.rng = np.random.default_rng(seed)
+
+        def __iter__(self):
+            return ((X[rows], Y[rows]) for rows in self.rng.permutation(4992).reshape(-1, 16))
+
+    run = lambda data, name, epochs=2: fit(
+        squared, data, learning_rate=0.01, epochs=epochs, checkpoint=tmp_path / name
+    )
+    batches = list(map(tuple, Batches()))
+    run(batches, "fixed", 1)
+    for other in ([(x, -y) for x, y in batches], batches[:-1] + batches[:2]):
+        with pytest.raises(ValueError, match="differs in its data"):
+            run(other, "fixed")
+    run(Shuffling(0), "shuffling", 1)
+    assert run(Shuffling(1), "shuffling").epochs == 2
+
+
+@pytest.mark.parametrize(
+    ("late", "complaint"),
+    [
+        ((X[:16, :2], Y[:16]), "Rows of batch 2"),
+        ((X[:16], Y[:15]), "16 rows but"),
+        ((X[:16], np.ma.masked_greater(Y[:16], 0)), "masked"),
+        ((X[:16], np.where(Y[:16] > 0, 1e300, 0)), "float32 cannot hold"),
+    ],
+)
+def test_a_bad_later_batch_is_named(late, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        fit(squared, [(X[:16], Y[:16])] * 2 + [late], learning_rate=0.01, epochs=1)
+
+
+def test_the_reader_shares_the_callers_64_bit_mode(on_disk):
+    stamps = 2**40 + np.arange(5000)
+    with jax.enable_x64(True):
+        result = minimize(
+            lambda p, t: p * (t - 2**40),
+            0.0,
+            on_disk(stamps),
+            batch_size=1000,
+            learning_rate=1,
+            epochs=1,
+        )
+    assert_allclose(result.params, -5 * 2499.5, rtol=1e-12)
+
+
+def grain_loader(tmp_path):
+    return pytest.importorskip("grain").MapDataset.source(list(zip(X, Y))).batch(16)
+
+
+def torch_loader(tmp_path):
+    torch = pytest.importorskip("torch")
+    rows = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    return torch.utils.data.DataLoader(rows, 16)
+
+
+def zarr_arrays(tmp_path):
+    store = pytest.importorskip("zarr").create_array
+    return store(tmp_path / "x", data=X, chunks=(999, 3)), store(tmp_path / "y", data=Y)
+
+
+@pytest.mark.parametrize("source", [grain_loader, torch_loader, zarr_arrays])
+def test_other_libraries_data_equals_the_same_rows_in_memory(source, on_disk, tmp_path):
+    expected, result = (fit(data=d, shuffle=False, **STEPS) for d in ((X, Y), source(tmp_path)))
+    assert_allclose([*result.params, result.loss], [*expected.params, expected.loss], rtol=1e-5)
+
+
+@pytest.mark.parametrize("on_host", [True, False])  # False is how a GPU receives them
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.uint8, bool, jnp.bfloat16, complex])
+def test_every_dtype_reaches_the_program_intact(x64, on_host, dtype):
+    values = (np.arange(12).reshape(6, 2) * 2**33 + np.arange(2)).astype(dtype)
+    feed = Feed(lambda request: Block([values], np.arange(6)[::-1]), 6)
+    rows = Streamed(np.int32(feed.handle), 6, (jax.ShapeDtypeStruct((2,), dtype),), on_host)
+    assert_array_equal(jax.jit(lambda rows: rows.slice(0, 6))(rows)[0], values[::-1], strict=True)
 
 
 def test_a_loader_that_runs_dry_or_fails_is_an_error():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxgd._driver.callbacks import Calling, checked_callbacks
@@ -42,7 +43,8 @@ def execute(call: Call, oversight: Oversight) -> Result:
         checks.of_type("resume", oversight.resume, Result),
         checked_checkpoint(oversight.checkpoint),
     )
-    prepared = prepare(call)
+    done = 0 if oversight.resume is None else oversight.resume._record.clock.batch
+    prepared = prepare(call, 0 if is_traced(done) or np.ndim(done) else int(done))
     notes = Notes(
         sign=call.sign,
         exact=prepared.problem.is_exact,
@@ -82,6 +84,9 @@ def _first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Any]
         raise ValueError("resume comes from minimize and this is maximize, or the reverse.")
     old, fresh = record.state._replace(history=record.history), begin(problem, start)
     _check_resumable(old, fresh, record.layout.trained == prepared.layout.trained)
+    if prepared.sources[0].rereads_loader and old.clock.batch < per_epoch:
+        # Its row count says only how far it was read, so the place in the epoch still holds.
+        old = old._replace(cut=np.array([problem.batching.rows, old.cut[1]], np.int32))
     state = carry_on(problem, fresh, prepared.placement.put(old))
     step, _, batch = state.clock if is_traced(state) else jax.device_get(state.clock)
     return state, budget.end(per_epoch, step, batch)

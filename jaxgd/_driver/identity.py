@@ -12,7 +12,9 @@ import optax
 
 from jaxgd._driver.run import Run
 from jaxgd._engine.loop import advance
+from jaxgd._engine.state import Problem
 from jaxgd._inputs.source import Source
+from jaxgd._parts.objective import ONE_ROW
 from jaxgd._parts.step import TracedMethod
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Tree, is_key, norm
@@ -60,15 +62,20 @@ def identify(run: Run) -> dict[str, Any]:
             str(prepared.placement.mesh),
         ],
         "programs": {
-            "loss": _program_digest((problem.objective, problem.evaluation)),
+            "loss": _program_digest(_traced_losses(problem, prepared.sources[0])),
             "optimizer": _program_digest(problem.method),
             "constraints": _program_digest(problem.limits),
         },
+        "loaders": list(map(_loader_identity, prepared.sources)),
         "trial": [float(trial.tally.first_loss), float(moved)],
     }
 
 
-def first_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+def first_difference(
+    saved: dict[str, Any], current: dict[str, Any], sources: list[Source]
+) -> str | None:
+    if any(map(_is_another_loader, saved.get("loaders", ()), current["loaders"], sources)):
+        return "data"
     groups = ["always"] + ["programs"] * (saved["software"] == current["software"])
     for group in groups:
         for name, value in saved[group].items():
@@ -94,6 +101,17 @@ def _digest(tree: Tree) -> str:
     return digest.hexdigest()
 
 
+def _traced_losses(problem: Problem, source: Source) -> Tree:
+    objective, size = problem.objective, problem.batching.size
+    if not source.rereads_loader:
+        return objective, problem.evaluation
+    # The other row counts depend on how far the budget reaches.
+    rows = min(size, objective.chunking.size or size)
+    return objective.losses[ONE_ROW if objective.per_example else rows], objective.gradients.get(
+        rows
+    )
+
+
 def _program_digest(tree: Tree) -> str:
     traces = [
         node
@@ -108,13 +126,32 @@ def _program_digest(tree: Tree) -> str:
 
 def _data_digest(source: Source) -> str | None:
     dataset = source.dataset
-    if source.loader is not None:
+    if source.rereads_loader:
         return None
     if not source.is_streamed:
         return _digest(list(map(_as_used, dataset.leaves)))
     starts = np.linspace(0, max(0, dataset.rows - 64), 256).astype(int).tolist()
     samples = [np.asarray(leaf[start : start + 64]) for leaf in dataset.leaves for start in starts]
     return _digest((np.int64(dataset.rows), list(map(_as_used, samples))))
+
+
+def _loader_identity(source: Source) -> dict[str, Any] | None:
+    if (loader := source.loader) is None or loader.one_shot:
+        return None
+    return {
+        "rows": None if loader.may_go_on else loader.dataset.rows,
+        "opening": _digest(loader.opening),
+    }
+
+
+def _is_another_loader(saved: Any, current: Any, source: Source) -> bool:
+    if source.loader is None or saved is None or current is None:
+        return False
+    if saved["rows"] and current["rows"] and saved["rows"] != current["rows"]:
+        return True
+    # Another first batch proves nothing of a loader that shuffles or augments.
+    repeats = lambda loader: _digest(next(loader.batches())) == current["opening"]
+    return saved["opening"] != current["opening"] and all(map(repeats, [source.loader] * 3))
 
 
 def _as_used(leaf: Any) -> np.ndarray:

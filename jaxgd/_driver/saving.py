@@ -63,7 +63,9 @@ class Saving(Hook):
         outline = lambda arrays: {
             n: (a.dtype, a.shape) for n, a in arrays.items() if "rule_memory" not in n
         }
-        difference = first_difference(saved.header["identity"], self._identity)
+        difference = first_difference(
+            saved.header["identity"], self._identity, run.prepared.sources
+        )
         if difference or outline(stored) != outline(fresh):
             raise ValueError(
                 f"{self._store.directory} holds a run that differs in its"

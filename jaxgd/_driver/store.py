@@ -28,6 +28,7 @@ class Store:
         self._orbax = require("orbax.checkpoint", "orbax-checkpoint", "checkpoint")
         self.directory = Path(directory).expanduser().absolute()
         self._last_good: Path | None = None
+        self._known: set[Path] = set()  # saves that were found at first, or written since
 
     def newest(self) -> Saved | None:
         """The newest save that is whole. It changes nothing on disk."""
@@ -41,7 +42,7 @@ class Store:
                 f"The checkpoint directory {self.directory} holds other files, such as"
                 f" {others[0]!r}. Give an empty or a new directory."
             )
-        damaged = []
+        damaged, self._known = [], set(entries)
         for path in reversed([entry for entry in self._saves() if ".partial" not in entry.name]):
             if (saved := self._read(path)) is None:
                 damaged.append(path.name)
@@ -61,10 +62,16 @@ class Store:
     def write(self, saved: Saved) -> None:
         """Adds a save, and only then removes all but the one before it."""
         earlier = self._saves()
+        if not self._known.issuperset(earlier):
+            raise FileExistsError(
+                f"Another run has saved to {self.directory} since this one began. Its checkpoints"
+                " are untouched; give each running job a directory of its own."
+            )
         number = 1 + max((int(path.name[6:14]) for path in earlier), default=0)
         path = self.directory / f"jaxgd-{number:08}"
         partial = path.with_name(path.name + ".partial")
         self.directory.mkdir(parents=True, exist_ok=True)
+        self._known |= {path, partial}
         try:
             with self._checkpointer() as checkpointer:
                 checkpointer.save(partial, _packed(saved))

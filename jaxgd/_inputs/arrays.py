@@ -74,8 +74,10 @@ def check_cast(name: str, array: np.ndarray) -> None:
 def _collapses(values: np.ndarray) -> bool:
     with np.errstate(over="ignore"):
         cast = values.astype(np.float32)
+    if not np.isfinite(cast).all():
+        return True
     if not values.size or values.min() == values.max():
-        return not np.isfinite(cast).all()
+        return False
     if not np.abs(cast - values).max() <= 1e-2 * values.std():
         return True
     head = values[:4096]  # counters and timestamps: neighbours merge, though the range is wide

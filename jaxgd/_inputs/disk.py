@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxgd._inputs.arrays import check_cast
 from jaxgd._inputs.data import Dataset
-from jaxgd._parts.streamed import Request
-from jaxgd._trees import Leaves
+from jaxgd._parts.streamed import Block, Request
 
-_PIECES_IN_A_BLOCK = 256
+_PIECES_IN_A_BLOCK = 64  # each about 128 KB; shorter reads are half as fast
 
 
 class ArrayReader:
@@ -28,16 +27,12 @@ class ArrayReader:
         for name, leaf in zip(dataset.names, dataset.leaves):
             check_cast(name, np.asarray(leaf[:4096]))
 
-    def __call__(self, request: Request) -> Leaves:
+    def __call__(self, request: Request) -> Block:
         rows = min(request.size, self._dataset.rows - request.start)
-        runs = (
-            self._runs(request, rows) if request.seed else [(request.start, request.start + rows)]
-        )
-        within = np.arange(rows)
+        runs, order = [(request.start, request.start + rows)], None
         if request.seed:
-            np.random.default_rng([*request.seed, request.epoch, request.start, 1]).shuffle(within)
-        within = np.resize(within, request.size)
-
+            generator = np.random.default_rng([*request.seed, request.epoch, request.start, 1])
+            runs, order = self._runs(request, rows), generator.permutation(rows)
         block = []
         for name, leaf, like in zip(self._dataset.names, self._stored, self._row):
             values = leaf.read(runs, self._buffers.empty((rows, *like.shape), leaf.array.dtype))
@@ -46,18 +41,18 @@ class ArrayReader:
             if values.dtype != like.dtype:
                 uncast, values = values, self._buffers.empty(values.shape, like.dtype)
                 values[...] = uncast
-            if request.seed or rows < request.size:
-                ordered = self._buffers.empty((request.size, *like.shape), like.dtype)
-                values = values.take(within, 0, ordered, mode="clip")
             block.append(values)
-        return block
+        return Block(block, order)
 
     def _runs(self, request: Request, rows: int) -> list[tuple[int, int]]:
         """The stretches of the file that make up this part of the epoch."""
         total, piece = self._dataset.rows, max(1, request.size // _PIECES_IN_A_BLOCK)
         if self._order is None or self._order[0] != (request.seed, request.epoch):
             generator = np.random.default_rng([*request.seed, request.epoch])
-            starts = generator.permutation(-(-total // piece)) * piece
+            # One piece from each of so many equal parts, so that every block resembles the whole.
+            parts = np.array_split(np.arange(0, total, piece), _PIECES_IN_A_BLOCK)
+            turns = [generator.permutation(len(part)) for part in parts]
+            starts = np.concatenate(turns).argsort(kind="stable") * piece
             lengths = np.minimum(piece, total - starts)
             self._order = (request.seed, request.epoch), starts, np.r_[0, np.cumsum(lengths)]
         _, starts, positions = self._order
@@ -111,13 +106,13 @@ class _Stored:
         return found.tobytes() == self.array[rows].tobytes()
 
     def read(self, runs: list[tuple[int, int]], values: np.ndarray) -> np.ndarray:
-        filled = 0
+        filled, row_bytes = 0, values[0].nbytes
         for start, end in runs:
             part, filled = values[filled : filled + end - start], filled + end - start
             if self._file is None:
                 part[...] = self.array[start:end]
                 continue
-            self._file.seek(self._offset + start * part[0].nbytes)
-            if self._file.readinto(part.data) != part.nbytes:
+            self._file.seek(self._offset + start * row_bytes)
+            if self._file.readinto(part.view(np.uint8).data) != part.nbytes:
                 raise EOFError(f"{self._file.name} has been cut short before row {end}.")
         return values

@@ -46,7 +46,8 @@ class Prepared(NamedTuple):
     sources: list[Source]  # the training data first
 
 
-def prepare(call: Call) -> Prepared:
+def prepare(call: Call, done: int = 0) -> Prepared:
+    """`done` counts the steps that a resumed run has taken in its epoch."""
     extras, rule, seed = checked_extras(call), checked_rule(call.stop), checks.seed_bits(call.seed)
     validation = checks.of_type("validation", call.validation, Validation)
     constraints = checks.of_type("constraints", call.constraints, Constraints, Constraints())
@@ -54,7 +55,7 @@ def prepare(call: Call) -> Prepared:
     limits = build_limits(constraints, call.params, layout, params)
     epochs = checks.whole_number("epochs", call.epochs, 0)
     max_steps = checks.whole_number("max_steps", call.max_steps, 0)
-    source = open_source(call.data, call.loss, "data", extras.weights, epochs, max_steps)
+    source = open_source(call.data, call.loss, "data", extras.weights, epochs, max_steps, done)
     batching = batching_of(call, source)
     budget = budget_of(epochs, max_steps, batching, source)
     rate = checked_rate(call.learning_rate, batching.steps)

@@ -1,4 +1,4 @@
-"""From the `data` argument to rows that the loop can read, and how an epoch is cut."""
+"""From the `data` argument to rows that the loop can read."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,6 +24,10 @@ class Source:
     def is_streamed(self) -> bool:
         return self.dataset.on_disk
 
+    @property
+    def rereads_loader(self) -> bool:
+        return self.loader is not None and not self.loader.one_shot
+
     def rows(self, placement: Placement, split: bool) -> Rows:
         dataset = self.dataset
         if not self.is_streamed:
@@ -33,10 +37,14 @@ class Source:
             raise ValueError(
                 "Data on disk or from a loader runs on one device, but device= names several."
             )
-        reads_loader = self.loader is not None and not self.loader.one_shot
-        reader = LoaderReader(self.loader) if self.loader and reads_loader else ArrayReader(dataset)
+        reader = (
+            LoaderReader(self.loader)
+            if self.loader and self.rereads_loader
+            else ArrayReader(dataset)
+        )
         self.feed = Feed(reader, dataset.rows)
-        return Streamed(np.int32(self.feed.handle), dataset.rows, tuple(dataset.shapes(None)))
+        row = tuple(dataset.shapes(None))
+        return Streamed(np.int32(self.feed.handle), dataset.rows, row, placement.platform == "cpu")
 
 
 def open_source(
@@ -46,11 +54,12 @@ def open_source(
     weights: Any = None,
     epochs: int | None = None,
     max_steps: int | None = None,
+    done: int = 0,
 ) -> Source:
     if not is_loader(data, loss):
         dataset = read_data(data, label)
         return Source(dataset if weights is None else with_weights(dataset, weights))
     if weights is not None:
         raise ValueError("weights cannot be matched to a loader's rows. Put them in its batches.")
-    loader = Loader(data, epochs, max_steps)
+    loader = Loader(data, epochs, max_steps, done)
     return Source(loader.dataset, loader)
