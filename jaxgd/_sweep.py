@@ -1,7 +1,6 @@
 """Many runs as one vectorised program."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,7 +23,6 @@ from jaxgd._minimize import minimize
 from jaxgd._options import Constraints
 from jaxgd._parts.layout import Layout
 from jaxgd._result import Result
-from jaxgd._staging.analysis import profile
 from jaxgd._sweep_result import SweepResult
 from jaxgd._trees import Tree
 from jaxgd._warnings import ConvergenceWarning, outside_level
@@ -183,11 +181,6 @@ def _group_size(loss: Callable[..., Any], arguments: dict[str, Any]) -> int:
     problem, start, *_ = prepare(
         Call(loss, **{k: v for k, v in arguments.items() if k in Call.__annotations__})
     )
-    objective = problem.objective
-    widest = max(profile(traced.program).widest for traced in objective.losses.values())
-    if objective.per_example:
-        widest *= min(
-            problem.rows.count, (objective.chunking.size or math.inf) * objective.chunking.together
-        )  # type: ignore[assignment]
+    widest = problem.objective.widest(problem.rows.count)
     size = sum(leaf.size for leaf in start.params)
     return max(1, _GROUP_BYTES // (4 * (3 * widest + 32 * size + 8 * min(size, 256) ** 2)))

@@ -175,15 +175,16 @@ def curvature(loss: Callable[..., Any], params: Tree, data: Any = None) -> Curva
 
 @compiled
 def _extremes(problem: Problem, params: Leaves) -> tuple[jax.Array, jax.Array]:
-    with jax.default_matmul_precision("highest"):
-        return extreme_curvatures(*_landscape(problem, params), 128)
+    landscape, x = _landscape(problem, params)
+    with landscape.full_precision():
+        return extreme_curvatures(landscape, x, 128)
 
 
 @compiled
 def _scaled_extremes(problem: Problem, params: Leaves) -> tuple[jax.Array, ...]:
     """Scaling keeps the eigenvalues' signs, and lifts small ones clear of rounding."""
     landscape, x = _landscape(problem, params)
-    with jax.default_matmul_precision("highest"):
+    with landscape.full_precision():
         value, gradient = landscape.value_and_gradient(x)
         scale = local_model(landscape, x, value, landscape.region(x, gradient)).scale
         return *extreme_curvatures(landscape, x, 128, scale), jnp.linalg.norm(gradient)

@@ -67,7 +67,11 @@ class _Scaling:
     def apply(self, table: Any, dtype: Any) -> Any:
         if sparse.issparse(table):
             return (table @ sparse.diags_array(1 / self.spread)).astype(dtype)
-        return converted(table, dtype, lambda rows: (rows - self.centre) / self.spread)
+
+        def standardise(copy: np.ndarray, rows: np.ndarray) -> None:
+            np.divide(np.subtract(rows, self.centre, out=copy), self.spread, out=copy)
+
+        return converted(table, dtype, standardise)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

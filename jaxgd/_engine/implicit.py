@@ -47,7 +47,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
         region = moved.region(x, moved.value_and_gradient(x)[1])
         return region.slope, jnp.where(x <= here.lower, region.lower, region.upper)
 
-    with jax.default_matmul_precision("highest"):
+    with landscape.full_precision():
         bound_move = jax.jvp(lambda problem: stationarity(problem, x)[1], (problem,), (change,))[1]
         move = jnp.where(here.free, 0, bound_move)
         push = jax.jvp(stationarity, (problem, x), (change, move))[1][0]

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 
 from jaxgd._engine import lanes
@@ -57,7 +56,7 @@ def _minimum(problem: Problem, state: State) -> State:
         tolerance=jnp.asarray(problem.tolerance, x.dtype),
         resolution=jnp.concat([jnp.full(size, eps, x.dtype) for size, eps in resolutions]),
     )
-    with jax.default_matmul_precision("highest"):
+    with landscape.full_precision():
         if problem.limits.prox is not None:
             landscape = ProjectedLandscape(landscape, x)
         finding = examine(landscape, x, circumstances)

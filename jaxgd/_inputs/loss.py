@@ -41,12 +41,12 @@ class LossTracer:
     def per_example(self) -> bool:
         return isinstance(self.loss, per_example)
 
-    def objective(self, sizes: Iterable[int], chunking: Chunking) -> Objective:
+    def objective(self, sizes: Iterable[int], chunking: Chunking, platform: str) -> Objective:
         """For use on any of `sizes` rows."""
         sizes = sorted({part for size in sizes for part in chunking.sizes(size)})
         losses = {size: self._loss_on(size) for size in ([ONE_ROW] if self.per_example else sizes)}
         gradients = {size: self._gradient_on(size) for size in sizes if self.grad is not None}
-        return Objective(losses, gradients, self.dataset.weighted, chunking)
+        return Objective(losses, gradients, self.dataset.weighted, chunking, platform)
 
     def row_cost(self, rows: int) -> RowCost:
         rows = ONE_ROW if self.per_example else rows

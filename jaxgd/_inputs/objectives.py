@@ -64,7 +64,7 @@ class ObjectiveBuilder:
     def _build(self, tracer: LossTracer, source: Source, steps: Any = ()) -> Objective:
         """For all of `source`'s rows, and for batches of the sizes in `steps`."""
         chunking = self._chunking(tracer, source, max(steps, default=0))
-        return tracer.objective({source.dataset.rows, *steps}, chunking)
+        return tracer.objective({source.dataset.rows, *steps}, chunking, self.placement.platform)
 
     def _chunking(self, tracer: LossTracer, source: Source, step_rows: int) -> Chunking:
         if self.tracer.extras.chunk_size is not None:

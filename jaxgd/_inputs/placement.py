@@ -58,11 +58,13 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
     if dtype == array.dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
         return array
-    return converted(array, dtype, lambda rows: rows)
+    return converted(array, dtype, lambda copy, rows: np.copyto(copy, rows, "unsafe"))
 
 
-def converted(array: np.ndarray, dtype: Any, change: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """`change` applied to cache-sized runs of rows, into a buffer that JAX can adopt."""
+def converted(
+    array: np.ndarray, dtype: Any, write: Callable[[np.ndarray, np.ndarray], Any]
+) -> np.ndarray:
+    """A buffer that JAX can adopt, filled by `write(copy, rows)` on cache-sized runs of rows."""
     size = array.size * np.dtype(dtype).itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     copy = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
@@ -70,7 +72,7 @@ def converted(array: np.ndarray, dtype: Any, change: Callable[[np.ndarray], Any]
 
     def fill(starts: np.ndarray) -> None:
         for start in starts.tolist():
-            copy[start : start + rows] = change(array[start : start + rows])
+            write(copy[start : start + rows], array[start : start + rows])
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(fill, np.array_split(np.arange(0, len(array), rows), 4)))

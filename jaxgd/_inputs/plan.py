@@ -1,5 +1,6 @@
 """Choices that affect only speed and memory, made from shapes and estimated cost."""
 
+import os
 from typing import NamedTuple
 
 from jaxgd._parts.rows import WIDE_ROW, Batching, Chunking
@@ -36,7 +37,10 @@ def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
     bound_by_reading = cost.flops <= 4 * cost.data_bytes and rows * cost.data_bytes >= 64 * MB
     if bound_by_reading and cost.data_bytes <= 8 * KB and cost.parameters <= 8192:
         return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
-    return Chunking(max(fewest, 32 * MB // per_row))
+    # Cutting copies each chunk, which gains nothing if the rows dwarf what is computed from them.
+    if rows * (cost.working_bytes if cost.data_bytes > 8 * KB else per_row) <= 32 * MB:
+        return Chunking(rows)
+    return Chunking(max(fewest, MB // per_row), together=min(max(os.cpu_count() or 2, 2), 8))
 
 
 def streamed_chunk(batch_size: int, cost: RowCost) -> int:

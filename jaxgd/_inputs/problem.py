@@ -31,7 +31,7 @@ from jaxgd._options import Constraints, Validation
 from jaxgd._parts.adaptive import Adaptive
 from jaxgd._parts.automatic import Automatic
 from jaxgd._parts.layout import Layout
-from jaxgd._parts.objective import Context, Loss
+from jaxgd._parts.objective import Context, Loss, full_precision
 from jaxgd._parts.rows import Resident
 from jaxgd._parts.step import Method
 from jaxgd._trees import shapes_of
@@ -120,7 +120,5 @@ def _a_key() -> jax.Array:
 
 
 def _precision(platform: str, exact: bool) -> contextlib.AbstractContextManager[Any]:
-    """A GPU's default float32 product keeps three digits, too few to find a minimum with."""
-    if platform != "cpu" and exact and jax.config.jax_default_matmul_precision is None:
-        return jax.default_matmul_precision("highest")
-    return contextlib.nullcontext()
+    unset = jax.config.jax_default_matmul_precision is None
+    return full_precision(platform) if exact and unset else contextlib.nullcontext()

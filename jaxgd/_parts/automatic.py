@@ -30,7 +30,7 @@ class Automatic:
     ) -> tuple[Leaves, Tree]:
         landscape = Landscape(loss, limits, params)
         x = landscape.flatten(params)
-        with jax.default_matmul_precision("highest"):
+        with landscape.full_precision():
             step, state = _transformation(landscape).update(
                 landscape.flatten(gradient),
                 state,
@@ -61,14 +61,15 @@ def forget_evaluation(state: Tree) -> Tree:
 def evaluate(loss: Loss, limits: Limits, params: Leaves, state: Tree) -> tuple[Tree, Leaves]:
     """The loss's outputs, penalty included, and its gradient; from the method if it has them."""
 
-    def afresh() -> tuple[Tree, Leaves]:
+    def afresh(loss: Loss) -> tuple[Tree, Leaves]:
         outputs, gradient = loss.outputs_and_gradient(params)
         value = (outputs.value + limits.penalty(params)).astype(outputs.value.dtype)
         return outputs._replace(value=value), gradient
 
     outputs = loss.objective.outputs
     if not isinstance(state, QuasiNewtonState) or jax.tree.leaves(outputs.aux):
-        return afresh()
+        return afresh(loss)
     known = outputs._replace(value=state.value.astype(outputs.value.dtype))
     gradient = Landscape(loss, limits, params).unflatten(state.gradient)
-    return jax.lax.cond(state.evaluated, lambda: (known, gradient), afresh)
+    once = lambda: afresh(loss.in_plain_chunks())
+    return jax.lax.cond(state.evaluated, lambda: (known, gradient), once)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -10,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._parts.limits import Limits, Region, region
-from jaxgd._parts.objective import Context, Loss
+from jaxgd._parts.objective import Context, Loss, full_precision
 from jaxgd._parts.rows import Resident
-from jaxgd._staging.analysis import profile
 from jaxgd._trees import Leaves, cast_like
 
 _WORKING_ELEMENTS = 2**24
@@ -33,6 +33,9 @@ class Landscape:
             "value": jax.jit(self._value),
             "value_and_gradient": jax.jit(self._value_and_gradient),
         }
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return full_precision(self.loss.objective.platform)
 
     def flatten(self, leaves: Leaves) -> jax.Array:
         parts = []
@@ -82,10 +85,7 @@ class Landscape:
         """The Hessian times one vector, or each row of a matrix, in one pass over the data."""
         loss = self.loss.with_trusted_gradient().in_plain_chunks()
         objective = loss.objective
-        widest = max(profile(traced.program).widest for traced in objective.losses.values())
-        if objective.per_example:
-            widest *= min(loss.rows.count, objective.chunking.size or loss.rows.count)
-        at_once = max(1, _WORKING_ELEMENTS // max(widest, 1))
+        at_once = max(1, _WORKING_ELEMENTS // max(objective.widest(loss.rows.count), 1))
 
         def on_chunk(chunk: Leaves, context: Context) -> jax.Array:
             def gradient(x: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """The user's loss on a set of rows: its value, its gradient, and whatever else it returns."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,16 @@ from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, Scalar, Tree, pytree, static, total
 
 ONE_ROW = 0  # stands for the row count of a loss traced for one row, without the row axis
+
+
+def full_precision(platform: str) -> contextlib.AbstractContextManager[Any]:
+    """A GPU's default float32 product keeps three digits, too few to find a minimum with.
+
+    A CPU's keeps them all, and asking for them there picks kernels a third as fast.
+    """
+    return (
+        contextlib.nullcontext() if platform == "cpu" else jax.default_matmul_precision("highest")
+    )
 
 
 class Context(NamedTuple):
@@ -37,6 +48,7 @@ class Objective:
     gradients: dict[int, Traced]
     weighted: bool = static()  # if so the last data leaf holds weights, scaled to a mean of one
     chunking: Chunking = static()
+    platform: str = static()
 
     @property
     def per_example(self) -> bool:
@@ -50,6 +62,13 @@ class Objective:
     def uses(self, *operations: str) -> bool:
         traces = (*self.losses.values(), *self.gradients.values())
         return any(profile(t.program).operations.intersection(operations) for t in traces)
+
+    def widest(self, rows: int) -> int:
+        """Elements in the largest intermediate value, in a pass over `rows` rows."""
+        widest = max(profile(traced.program).widest for traced in self.losses.values())
+        return (
+            widest * min(rows, self.chunking.merged().size or rows) if self.per_example else widest
+        )
 
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
         data = batch[:-1] if self.weighted else batch
