@@ -32,7 +32,7 @@ SUITES = {
         "estimators",
     ],
     "scripts": ["examples"],
-    "scaling": ["from_disk", "sparse_features", "checkpoints", "growth"],
+    "scaling": ["from_disk", "from_a_loader", "sparse_features", "checkpoints", "growth"],
 }
 
 

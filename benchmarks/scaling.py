@@ -62,6 +62,22 @@ def from_disk(scale):
                 yield row | {"peak MB": peak}
 
 
+def from_a_loader(scale):
+    task = linear_task("logistic", 500_000 // scale, 100, 32, 5)
+    x, y = map(np.asarray, task.data)
+
+    class Batches:
+        def __iter__(self):
+            return ((x[at : at + 32], y[at : at + 32]) for at in range(0, len(y), 32))
+
+    yield from race(
+        f"logistic, {shape(*x.shape)}, batch 32, 5 epochs",
+        ours(task._replace(data=Batches(), batch_size=None), learning_rate=0.01),
+        {"a Python loop": rivals.usual(task, optax.sgd(0.01), lambda _: Batches())},
+        rounds=3,
+    )
+
+
 def sparse_features(scale):
     rng, rows = np.random.default_rng(0), 100_000 // scale
     x = sparse.random_array(
@@ -87,7 +103,7 @@ def sparse_features(scale):
 
 
 def checkpoints(scale):
-    task = linear_task("logistic", 1_000_000 // scale, 20, 32, 300)
+    task = linear_task("logistic", 1_000_000 // scale, 20, 32, 200)
 
     def saving():
         with tempfile.TemporaryDirectory() as directory:

@@ -232,12 +232,16 @@ def shapes(scale):
                 {EXPERT: rivals.experts(task, optax.sgd(rate))},
                 {EXPERT: 0.9},
             )
-    for layers, size in ((10, 32), (100, 32), (100, None)):
-        task = network_task(
-            (10,) * (layers + 1), 256, size, 2400 // (layers * scale) * (4 if size is None else 8)
-        )
+    for layers, rows, size, epochs in (
+        (10, 256, 32, 2000),
+        (10, 25_600, 32, 20),
+        (100, 256, 32, 200),
+        (100, 25_600, 32, 10),
+        (100, 256, None, 100),
+    ):
+        task = network_task((10,) * (layers + 1), rows, size, max(1, epochs // scale))
         against = {EXPERT: rivals.expert(task, optax.adam(1e-4))}
-        work = f"network of {2 * layers} leaves, batch {size or 'full'}"
+        work = f"network of {2 * layers} leaves, {rows:,} rows, batch {size or 'full'}"
         yield from race(
             work,
             ours(task, False, optimizer=optax.adam(1e-4), stop=None),

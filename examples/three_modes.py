@@ -2,7 +2,7 @@
 
     python examples/three_modes.py [table.csv]
 
-A table needs a header row, and its last column is the target. The default is the diabetes data
+A table's last column is the target, and a header row is optional. The default is the diabetes data
 that scikit-learn ships.
 """
 
@@ -25,10 +25,14 @@ def read(path):
     table = pd.read_csv(path, index_col=False)
     if pd.to_numeric(table.columns, errors="coerce").notna().all():  # no header after all
         table = pd.read_csv(path, header=None)
-    unusable = [name for name in table if name not in table.select_dtypes(["number", "bool"])]
-    if unusable or table.shape[1] < 2 or table.isna().any(axis=None):
-        problem = f"column {unusable[0]!r} is not numeric" if unusable else "it lacks some"
-        sys.exit(f"{path} must have comma-separated numbers in every cell, but {problem}.")
+    table = table.dropna(how="all").dropna(how="all", axis=1)  # as spreadsheets leave them
+    if table.shape[1] < 2:
+        sys.exit(f"{path} needs two or more columns of numbers, separated by commas.")
+    for name, column in table.items():
+        if len(bad := column[pd.to_numeric(column, errors="coerce").isna()]):
+            sys.exit(
+                f"{path}: row {bad.index[0] + 1} of {name!r} is {bad.iloc[0]!r}, not a number."
+            )
     return table.astype(float)
 
 
@@ -49,7 +53,7 @@ def main(path=None):
         ),
         "nothing tuned": fit(),
     }
-    print(f"{len(y)} rows, {x.shape[1]} features")
+    print(f"{len(y)} rows, {x.shape[1]} features, target {y.name!r}")
     for mode, result in results.items():
         print(f"{mode:>13}: loss {result.loss:.6g} after {result.steps:,} steps, {result.status}")
     return results

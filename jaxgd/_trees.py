@@ -1,7 +1,7 @@
 """Small pytree helpers shared by every layer."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -27,6 +27,11 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def nodes_where(tree: Tree, matches: Callable[[Any], bool]) -> list[Any]:
+    """The outermost subtrees that match."""
+    return list(filter(matches, jax.tree.leaves(tree, is_leaf=matches)))
+
+
 def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -38,6 +43,12 @@ def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 def shapes_of(tree: Tree) -> Tree:
     return jax.tree.map(shape_of, tree)
+
+
+def alike(first: Tree, second: Tree, view: Callable[[Any], Any] = shape_of) -> bool:
+    """Whether two trees have one structure, and the same `view` of each leaf."""
+    outline = lambda tree: (jax.tree.structure(tree), list(map(view, jax.tree.leaves(tree))))
+    return outline(first) == outline(second)
 
 
 def zeros_like(tree: Tree) -> Tree:

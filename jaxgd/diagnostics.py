@@ -72,7 +72,7 @@ def check_gradient(
 
 @compiled
 def _gradient_errors(problem: Problem, params: Leaves) -> list[jax.Array]:
-    loss = _landscape(problem, params)[0].loss
+    loss = problem.landscape(params).loss
     given = loss.outputs_and_gradient(params)[1]
     derived = loss.with_objective(gradients={}).outputs_and_gradient(params)[1]
     # A leaf whose gradient is zero but for rounding is judged against the whole gradient.

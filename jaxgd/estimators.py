@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxgd import losses, stop
 from jaxgd._engine.state import Status
-from jaxgd._inputs.placement import converted
+from jaxgd._inputs.buffers import converted
 from jaxgd._minimize import minimize
 from jaxgd._optional import require
 from jaxgd._options import Constraints, Extras, per_example

@@ -32,11 +32,11 @@ def test_three_modes(tmp_path):
     x = np.c_[np.ones(len(y)), x]
     least = np.mean((x @ least_squares(x, y) - y) ** 2) / 2
     assert_allclose([result.loss for result in example.main().values()], least, rtol=0.005)
-    for header in ("", "x,y\n"):
-        (tmp_path / "table.csv").write_text(header + "1,2\n3,4\n")
+    for text in ("1,2\n3,4\n", "x,y\n1,2\n3,4\n", "x,y,\n1,2,\n,,\n3,4,\n"):
+        (tmp_path / "table.csv").write_text(text)
         assert_array_equal(example.read(tmp_path / "table.csv"), [[1, 2], [3, 4]])
     (tmp_path / "table.csv").write_text("x,y\n1,2\nOslo,4\n")
-    with pytest.raises(SystemExit, match="column 'x'"):
+    with pytest.raises(SystemExit, match="row 2 of 'x' is 'Oslo'"):
         example.read(tmp_path / "table.csv")
 
 

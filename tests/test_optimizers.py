@@ -98,3 +98,8 @@ def test_complex_parameters(options):
 def test_half_precision_trains_on_float32_weights():
     result = jaxgd.minimize(lambda w: -w, jnp.bfloat16(1), learning_rate=1e-3, epochs=1000)
     assert result.params.dtype == jnp.bfloat16 and result.params == 2
+
+
+def test_lookahead_is_refused_by_name():
+    with pytest.raises(TypeError, match="lookahead keeps two sets"):
+        fit(optimizer=optax.lookahead(optax.sgd(0.1), 3, 0.5))

@@ -5,6 +5,7 @@ import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -192,6 +193,14 @@ def test_every_dtype_reaches_the_program_intact(x64, on_host, dtype):
     feed = Feed(lambda request: Block([values], np.arange(6)[::-1]), 6)
     rows = Streamed(np.int32(feed.handle), 6, (jax.ShapeDtypeStruct((2,), dtype),), on_host)
     assert_array_equal(jax.jit(lambda rows: rows.slice(0, 6))(rows)[0], values[::-1], strict=True)
+
+
+@pytest.mark.parametrize("rate", [0.05, optax.linear_schedule(0.05, 0, 313)])
+def test_a_loader_is_not_read_over_and_over_for_a_verdict(rate):
+    loader = Batches()
+    fit(data=loader, learning_rate=rate, epochs=10)
+    # Two verdicts for the run that comes to rest; none for the one that only circles.
+    assert loader.passes <= (90 if callable(rate) else 14)
 
 
 def test_a_loader_that_runs_dry_or_fails_is_an_error():

@@ -17,9 +17,8 @@ from jaxgd._inputs.params import to_trained
 from jaxgd._options import Callback
 from jaxgd._parts.adaptive import AdaptiveState
 from jaxgd._parts.rows import Resident
-from jaxgd._parts.step import reported
 from jaxgd._staging.cache import compiled
-from jaxgd._trees import Leaves, Tree, cast_like
+from jaxgd._trees import Tree, alike, cast_like
 
 
 class Snapshot:
@@ -41,10 +40,7 @@ class Snapshot:
     @property
     def params(self) -> Tree:
         """The current parameters."""
-        state = self._run.state
-        return self._run.prepared.layout.restore(
-            reported(state.params, state.optimizer, self._run.problem.limits)
-        )
+        return self._run.prepared.layout.restore(self._run.problem.reported(self._run.state))
 
     @property
     def state(self) -> Tree:
@@ -125,9 +121,9 @@ class Snapshot:
 
 
 def _fitted(name: str, new: Tree, old: Tree) -> Tree:
-    shapes = [jax.tree.map(jnp.shape, tree) for tree in (new, old)]
-    if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
-        raise ValueError(f"The new {name} has shapes {shapes[0]}, but must keep {shapes[1]}.")
+    if not alike(new, old, jnp.shape):
+        found, expected = (jax.tree.map(jnp.shape, tree) for tree in (new, old))
+        raise ValueError(f"The new {name} has shapes {found}, but must keep {expected}.")
     for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)):
         if jnp.issubdtype(b.dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(a), jnp.inexact):
             raise ValueError(f"The new {name} has floats where the old had integers ({b.dtype}).")
@@ -136,20 +132,12 @@ def _fitted(name: str, new: Tree, old: Tree) -> Tree:
 
 @compiled
 def _loss(problem: Problem, state: State) -> jax.Array:
-    params: Leaves = reported(state.params, state.optimizer, problem.limits)
-    return problem.measure(state, params)
+    return problem.measure(state, problem.reported(state))
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:
-    items = (
-        callbacks
-        if isinstance(callbacks, list | tuple)
-        else []
-        if callbacks is None
-        else [callbacks]
-    )
     checked = []
-    for item in items:
+    for item in checks.as_list(callbacks):
         item = item if isinstance(item, Callback) else Callback(item)
         steps = checks.whole_number("A callback's steps", item.steps)
         epochs = checks.whole_number("A callback's epochs", item.epochs)

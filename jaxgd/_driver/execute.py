@@ -23,7 +23,7 @@ from jaxgd._inputs.call import Call
 from jaxgd._inputs.problem import Prepared, prepare
 from jaxgd._messages import Notes
 from jaxgd._result import Record, Result
-from jaxgd._trees import Tree, is_traced, shapes_of
+from jaxgd._trees import Tree, alike, is_traced
 from jaxgd._warnings import ConvergenceWarning, outside_level
 
 
@@ -60,7 +60,7 @@ def execute(call: Call, oversight: Oversight) -> Result:
             return Result(_traced(prepared, state, end, oversight), notes)
         record = _on_host(prepared, state, int(end), oversight, notes)
     result = Result(_with_user_shardings(record, call.params), notes)
-    out_of_steps = prepared.budget.is_default or result.steps == MOST_STEPS
+    out_of_steps = notes.default_budget or result.steps == MOST_STEPS
     if result.status in (Status.DIVERGED, Status.STALLED) or (
         result.status == Status.BUDGET and out_of_steps
     ):
@@ -93,15 +93,16 @@ def _first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Any]
 
 
 def _check_resumable(old: State, fresh: State, same_layout: bool) -> None:
-    entry = lambda state: jax.tree.map(lambda buffer: buffer.shape[1:], state.history)
-    parts = {
-        "parameters": lambda state: shapes_of(state.params),
-        "optimizer": lambda state: shapes_of(state.optimizer),
-        "model state": lambda state: shapes_of(state.model),
-        "choice of path, aux or validation": entry,
+    matches = {
+        "parameters": same_layout and alike(old.params, fresh.params),
+        "optimizer": alike(old.optimizer, fresh.optimizer),
+        "model state": alike(old.model, fresh.model),
+        "choice of path, aux or validation": alike(
+            old.history, fresh.history, lambda b: b.shape[1:]
+        ),
     }
-    for name, outline in parts.items():
-        if not same_layout or jax.tree.flatten(outline(old)) != jax.tree.flatten(outline(fresh)):
+    for name, same in matches.items():
+        if not same:
             raise ValueError(
                 f"resume comes from a run that differs in its {name}. To start afresh from where"
                 " it ended, pass its .params as params and leave out resume."

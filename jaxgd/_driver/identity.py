@@ -17,7 +17,7 @@ from jaxgd._inputs.source import Source
 from jaxgd._parts.objective import ONE_ROW
 from jaxgd._parts.step import TracedMethod
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Tree, is_key, norm
+from jaxgd._trees import Tree, is_key, nodes_where, norm
 
 _TRIAL_STEPS = 2
 
@@ -113,11 +113,7 @@ def _traced_losses(problem: Problem, source: Source) -> Tree:
 
 
 def _program_digest(tree: Tree) -> str:
-    traces = [
-        node
-        for node in jax.tree.leaves(tree, is_leaf=lambda n: isinstance(n, Traced))
-        if isinstance(node, Traced)
-    ]
+    traces = nodes_where(tree, lambda node: isinstance(node, Traced))
     text = re.sub(
         r"0x[0-9a-f]+|\S*\.py\S*", "", "".join(str(node.program.jaxpr) for node in traces)
     )

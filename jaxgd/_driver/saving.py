@@ -20,7 +20,6 @@ from jaxgd._engine.finish import Outcome
 from jaxgd._engine.state import RUNNING, Status
 from jaxgd._messages import Notes
 from jaxgd._options import Checkpoint
-from jaxgd._parts.step import reported
 from jaxgd._result import Record
 from jaxgd._trees import Tree, is_key
 
@@ -126,7 +125,7 @@ class Saving(Hook):
             return
         state, layout = run.state, run.prepared.layout
         if record is None:
-            params = reported(state.params, state.optimizer, run.problem.limits)
+            params = run.problem.reported(state)
             unmeasured = np.full((), np.nan, state.tally.first_loss.dtype)
             outcome = Outcome(
                 params, state.model, unmeasured, np.int32(Status.BUDGET), state.tally.first_loss

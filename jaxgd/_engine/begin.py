@@ -24,11 +24,11 @@ from jaxgd._staging.cache import compiled
 from jaxgd._trees import (
     Leaves,
     Tree,
+    alike,
     all_finite,
     cast_like,
     pytree,
     select,
-    shapes_of,
     static,
     zeros_like,
 )
@@ -75,17 +75,14 @@ def begin(problem: Problem, start: Start) -> State:
 @compiled
 def carry_on(problem: Problem, fresh: State, old: State) -> State:
     """`old`, fit to go on under a problem that may differ from the one that made it."""
-    same_shape = lambda name: (
-        jax.tree.flatten(shapes_of(getattr(old, name)))
-        == jax.tree.flatten(shapes_of(getattr(fresh, name)))
-    )
+    same_rule = alike(old.rule_memory, fresh.rule_memory)
     capacity = history.capacity_of(fresh.history)
     state = old._replace(
         params=problem.limits.feasible(old.params) if problem.limits.is_box else old.params,
         optimizer=forget_evaluation(old.optimizer),
         status=jnp.int32(RUNNING),
         watch=old.watch._replace(best=fresh.watch.best, since_best=fresh.watch.since_best),
-        rule_memory=old.rule_memory if same_shape("rule_memory") else fresh.rule_memory,
+        rule_memory=old.rule_memory if same_rule else fresh.rule_memory,
         epoch_params=fresh.epoch_params and (old.epoch_params or old.params),
         history=history.enlarged(old.history, capacity),
         cut=fresh.cut,

@@ -16,7 +16,6 @@ from jaxgd._engine.state import (
     Watch,
 )
 from jaxgd._parts.adaptive import Adaptive
-from jaxgd._parts.step import reported
 from jaxgd._trees import Leaves, Tree, all_finite, cast_like, norm, select, total
 
 UNKNOWN = -1.0  # in the history, for a gradient norm or a rate; NaN would spoil comparing results
@@ -51,7 +50,7 @@ class Epoch:
 
     @functools.cached_property
     def params(self) -> Leaves:
-        return reported(self.after.params, self.after.optimizer, self.problem.limits)
+        return self.problem.reported(self.after)
 
     @functools.cached_property
     def loss(self) -> jax.Array:
@@ -160,7 +159,10 @@ def _has_settled(epoch: Epoch, state: State) -> jax.Array:
     settled = jnp.abs(loss - epoch.previous_loss) <= eps * (jnp.abs(loss) + achieved)
     if not problem.is_exact:
         size = lambda leaves: total([jnp.abs(leaf) for leaf in leaves])
-        settled &= size(epoch.move) <= eps**0.5 / 8 * (size(state.params) + size(state.start))
+        # Batches in a fixed order end each epoch where it began, however far they roam within it.
+        last_step = [new - old for new, old in zip(state.params, epoch.before.params)]
+        moved = size(epoch.move + last_step) / 2
+        settled &= moved <= eps**0.5 / 8 * (size(state.params) + size(state.start))
     return settled | (problem.has_own_method & state.is_long_without_gain)
 
 

@@ -10,7 +10,6 @@ from jaxgd._engine.loop import advance
 from jaxgd._engine.review import review
 from jaxgd._engine.state import RUNNING, Problem, State, Status
 from jaxgd._parts.adaptive import Adaptive
-from jaxgd._parts.step import reported
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves, Scalar, Tree, all_finite, select
 
@@ -36,7 +35,7 @@ def finish(problem: Problem, state: State) -> tuple[State, Outcome]:
 @compiled
 def measure(problem: Problem, state: State) -> tuple[Outcome, jax.Array]:
     """The outcome, and whether it is unfit to report."""
-    params = reported(state.params, state.optimizer, problem.limits)
+    params = problem.reported(state)
     status = jnp.where(state.status <= RUNNING, jnp.int32(Status.BUDGET), state.status)
     if problem.held_out is not None and (champion := state.champion) is not None:
         earlier = jnp.isfinite(champion.loss) & ~(problem.validate(state, params) <= champion.loss)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgd._engine.finish import Outcome, run_whole
 from jaxgd._engine.state import Problem, State, Status
-from jaxgd._parts.curvature import equilibrate, hessian_in, precondition
+from jaxgd._parts.curvature import equilibrated_eigen, precondition
 from jaxgd._parts.landscape import Landscape
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Tree, total
@@ -32,18 +32,20 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
             "A fit with project= or prox= cannot be differentiated. Bounds, l1 and positive can."
         )
     state, outcome = _run(*primals)
-    landscape = Landscape(
-        problem.loss(state).with_trusted_gradient(), problem.limits, outcome.params
-    )
+
+    def landscape_of(problem: Problem) -> Landscape:
+        return Landscape(
+            problem.loss(state).with_trusted_gradient(), problem.limits, outcome.params
+        )
+
+    landscape = landscape_of(problem)
     x = landscape.flatten(outcome.params)
     value, gradient = landscape.value_and_gradient(x)
     here = landscape.region(x, gradient)
 
     def stationarity(problem: Problem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The slope, which stays zero along free parameters, and where the pinned ones sit."""
-        moved = Landscape(
-            problem.loss(state).with_trusted_gradient(), problem.limits, outcome.params
-        )
+        moved = landscape_of(problem)
         region = moved.region(x, moved.value_and_gradient(x)[1])
         return region.slope, jnp.where(x <= here.lower, region.lower, region.upper)
 
@@ -73,10 +75,8 @@ def _solve(
 ) -> jax.Array:
     """The Hessian's inverse times `push`; NaN where that does not exist."""
     if landscape.size <= _DENSE_AT_MOST:
-        hessian = hessian_in(landscape, x, free, jnp.ones_like(x), jnp.eye(len(x), dtype=x.dtype))
-        scale, flat = equilibrate(hessian)
-        curvatures, basis = jnp.linalg.eigh(scale[:, None] * hessian * scale + jnp.diag(flat))
-        unique = curvatures[0] > 8 * landscape.eps * curvatures[-1]
+        scale, basis, curvatures, _ = equilibrated_eigen(landscape, x, free)
+        unique = curvatures[-1] > 8 * landscape.eps * curvatures[0]
         inverse = jnp.where(unique, (basis / curvatures) @ basis.T, jnp.nan)
         return scale * (inverse @ (scale * push))
 

@@ -18,7 +18,6 @@ from jaxgd._parts.adaptive import Adaptive
 from jaxgd._parts.automatic import has_given_up
 from jaxgd._parts.landscape import Landscape, real_size
 from jaxgd._parts.projected import ProjectedLandscape
-from jaxgd._parts.step import reported
 from jaxgd._parts.verdict import Circumstances, examine
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import all_finite, select, total
@@ -40,7 +39,7 @@ def review(problem: Problem, state: State) -> State:
 @compiled
 def _minimum(problem: Problem, state: State) -> State:
     clock, watch = state.clock, state.watch
-    params = reported(state.params, state.optimizer, problem.limits)
+    params = problem.reported(state)
     loss = problem.loss(state)
     landscape = Landscape(loss.with_trusted_gradient().in_plain_chunks(), problem.limits, params)
     x = landscape.flatten(params)
@@ -62,7 +61,8 @@ def _minimum(problem: Problem, state: State) -> State:
         finding = examine(landscape, x, circumstances)
 
     # Reviews are spaced so that their cost stays a small share of the run's.
-    least_wait = 1 if problem.has_own_method else 8 + min(landscape.size, 64)
+    passes = 1 if problem.has_own_method else 8 + min(landscape.size, 64)
+    least_wait = min(passes * problem.batching.steps, MOST_STEPS)
     wait = jnp.minimum(jnp.maximum(clock.step // 4, least_wait), MOST_STEPS - clock.step)
     scheduled = clock.step >= watch.next_review  # as opposed to a last look at the budget's end
     watch = watch._replace(next_review=jnp.where(scheduled, clock.step + wait, watch.next_review))

@@ -12,7 +12,7 @@ from jaxgd._parts.landscape import Landscape
 from jaxgd._parts.limits import Limits
 from jaxgd._parts.objective import Context, Loss, Objective
 from jaxgd._parts.rows import Batching, Rows
-from jaxgd._parts.step import Method
+from jaxgd._parts.step import Method, reported
 from jaxgd._trees import Leaves, Scalar, Tree, pytree, static
 from jaxgd.stop import Test
 
@@ -98,6 +98,9 @@ class Problem:
         loss = Loss(self.objective, self.rows, Context(None, jnp.int32(0), None))
         return Landscape(loss, self.limits, like)
 
+    def reported(self, state: "State") -> Leaves:
+        return reported(state.params, state.optimizer, self.limits)
+
     def measure(self, state: "State", params: Leaves) -> jax.Array:
         """The loss that is reported: on all the data, with any penalty."""
         loss = Loss(self.evaluation or self.objective, self.rows, self.loss(state).context)
@@ -164,7 +167,7 @@ class State(NamedTuple):
     history: dict[str, Tree]
     seed: jax.Array
     start: Leaves
-    cut: jax.Array  # (rows, batch size): `clock.batch` means nothing under any other
+    cut: Any  # (rows, batch size): `clock.batch` means nothing under any other
 
     @property
     def is_long_without_gain(self) -> jax.Array:

@@ -80,7 +80,7 @@ def checked_extras(call: Call) -> Extras:
 
 
 def checked_rule(rule: Any) -> stop.Rule:
-    rules = [] if rule is None else rule if isinstance(rule, list | tuple) else [rule]
+    rules = checks.as_list(rule)
     if not all(isinstance(item, stop.Rule) for item in rules):
         raise TypeError(f"stop must be None or rules from jaxgd.stop, but is {rule!r}.")
     return functools.reduce(operator.or_, rules, stop.Rule())

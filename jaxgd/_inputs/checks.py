@@ -20,7 +20,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int | None:
         raise TypeError(f"{name} must be an integer, but is {value!r}.")
     if not (float(number).is_integer() and float(number) >= least):
         raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}.")
-    return int(float(number)) if isinstance(number, float) else int(number)  # type: ignore[call-overload]
+    return int(number)  # type: ignore[call-overload]
 
 
 def of_type(name: str, value: Any, kind: type, default: Any = None) -> Any:
@@ -29,6 +29,13 @@ def of_type(name: str, value: Any, kind: type, default: Any = None) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a jaxgd.{kind.__name__}, but is {value!r}.")
     return value
+
+
+def as_list(value: Any) -> list[Any]:
+    """For an argument that takes nothing, one thing or several."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def flag(name: str, value: Any) -> bool:

@@ -1,13 +1,13 @@
 """Reads blocks of rows from arrays on disk."""
 
 import contextlib
-import math
 import weakref
 from typing import Any
 
 import numpy as np
 
 from jaxgd._inputs.arrays import check_cast
+from jaxgd._inputs.buffers import Recycler
 from jaxgd._inputs.data import Dataset
 from jaxgd._parts.streamed import Block, Request
 
@@ -22,7 +22,7 @@ class ArrayReader:
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self._row = dataset, dataset.shapes(None)
-        self._stored, self._buffers = list(map(_Stored, dataset.leaves)), _Buffers()
+        self._stored, self._buffers = list(map(_Stored, dataset.leaves)), Recycler()
         self._order: tuple[Any, np.ndarray, np.ndarray] | None = None
         for name, leaf in zip(dataset.names, dataset.leaves):
             check_cast(name, np.asarray(leaf[:4096]))
@@ -61,22 +61,6 @@ class ArrayReader:
         edges = positions[first : last + 1].clip(begin, end)
         offsets = starts[first:last] - positions[first:last]
         return sorted(zip((edges[:-1] + offsets).tolist(), (edges[1:] + offsets).tolist()))
-
-
-class _Buffers:
-    """Reuses the memory of arrays that are gone. Fresh pages cost more than reading into them."""
-
-    def __init__(self) -> None:
-        self._free: dict[int, list[bytearray]] = {}
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        free = self._free.setdefault(size.bit_length(), [])
-        memory = free.pop() if free else None
-        memory = memory if memory is not None and len(memory) >= size else bytearray(size)
-        array = np.ndarray(shape, dtype, memory)
-        weakref.finalize(array, free.append, memory)
-        return array
 
 
 class _Stored:

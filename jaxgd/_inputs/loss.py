@@ -18,7 +18,7 @@ from jaxgd._parts.objective import ONE_ROW, Context, Objective, Outputs
 from jaxgd._parts.rows import Chunking
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.traced import FORMULA_CONSTANTS, Traced, trace
-from jaxgd._trees import Leaves, Tree, cast_like, shapes_of
+from jaxgd._trees import Leaves, Tree, alike, cast_like, shapes_of
 from jaxgd._warnings import outside_level
 
 
@@ -36,6 +36,7 @@ class LossTracer:
     context: Context
     sign: int
     _traces: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
+    _warned: bool = dataclasses.field(default=False, init=False)
 
     @property
     def per_example(self) -> bool:
@@ -60,9 +61,10 @@ class LossTracer:
             later = len(jax.tree.leaves(self._inputs(rows)[1:]))
             if (
                 rows > 1
+                and not self._warned
                 and crosses_rows(traced.program, rows, len(self.params), later)
-                and rows == max(self._traces)
             ):
+                self._warned = True
                 warnings.warn(
                     f"{self.name} combines shapes ({rows},) and ({rows}, 1) into ({rows}, {rows}),"
                     " which compares every prediction with every target. Flatten the column with"
@@ -161,8 +163,7 @@ class LossTracer:
 
 def _matching_state(tree: Tree, model: Tree) -> Tree:
     what = "The state that loss returns"
-    outline = lambda tree: jax.tree.map(jnp.shape, tree)
-    if jax.tree.flatten(outline(tree)) != jax.tree.flatten(outline(model)):
+    if not alike(tree, model, jnp.shape):
         raise ValueError(f"{what} is {shapes_of(tree)}, but it was given {shapes_of(model)}.")
     if any(
         jnp.issubdtype(jnp.result_type(new), jnp.inexact) != jnp.issubdtype(old.dtype, jnp.inexact)

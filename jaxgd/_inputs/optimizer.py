@@ -18,7 +18,7 @@ from jaxgd._parts.step import ANY_ROWS, TracedMethod
 from jaxgd._staging.cache import RecentlyUsed
 from jaxgd._staging.keys import closure_key
 from jaxgd._staging.traced import Traced, trace
-from jaxgd._trees import Leaves, Tree, cast_like, is_traced, shapes_of
+from jaxgd._trees import Leaves, Tree, cast_like, is_traced, nodes_where, shapes_of
 
 # No one set of keywords suits every optimizer, so these are tried in turn.
 _KEYWORD_SETS = (
@@ -117,6 +117,11 @@ class _OptimizerTracer:
     def method(self, further: dict[int, tuple[Any, ...]]) -> TracedMethod:
         """With no updates if the optimizer evaluates the loss and `further` does not supply it."""
         initial = trace(self._init, self.params)
+        if nodes_where(initial.outputs, lambda node: isinstance(node, optax.LookaheadState)):
+            raise TypeError(
+                "optax.lookahead keeps two sets of parameters, and a run has one. For averaged"
+                " parameters, use optax.contrib.schedule_free."
+            )
         try:
             updates = {rows: self._settled(initial.outputs, more) for rows, more in further.items()}
         except _NeedsLoss:
@@ -139,8 +144,7 @@ class _OptimizerTracer:
     def _rate(self, step: jax.Array, state: Tree) -> jax.Array | None:
         if self.rate is not None:
             return self._scheduled(step).astype(self.value.dtype)
-        injects = lambda node: hasattr(node, "hyperparams")
-        for node in filter(injects, jax.tree.leaves(state, is_leaf=injects)):
+        for node in nodes_where(state, lambda node: hasattr(node, "hyperparams")):
             return node.hyperparams.get("learning_rate")
         return None
 

@@ -1,8 +1,7 @@
 """Chooses where a run happens, and moves its arrays there."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,9 +9,9 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._inputs import plan
+from jaxgd._inputs.buffers import aligned
 from jaxgd._trees import Leaves, Tree, is_traced
 
-_ALIGNMENT = 64
 _ADOPTED_FROM = 2**22  # bytes
 
 
@@ -43,7 +42,7 @@ class Placement:
             target = self.device if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
         if isinstance(leaf, np.ndarray):
             if leaf.nbytes >= _ADOPTED_FROM and self.platform == "cpu" and self.mesh is None:
-                leaf = _aligned(leaf)
+                leaf = aligned(leaf)
             elif target is None and not always and leaf.nbytes < 2**12:
                 return leaf
             leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
@@ -51,32 +50,6 @@ class Placement:
             return leaf
         with jax.ensure_compile_time_eval():
             return jax.device_put(leaf, target)
-
-
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """A buffer that JAX can adopt. NumPy fills one several times faster, using huge pages."""
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
-    if dtype == array.dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
-        return array
-    return converted(array, dtype, lambda copy, rows: np.copyto(copy, rows, "unsafe"))
-
-
-def converted(
-    array: np.ndarray, dtype: Any, write: Callable[[np.ndarray, np.ndarray], Any]
-) -> np.ndarray:
-    """A buffer that JAX can adopt, filled by `write(copy, rows)` on cache-sized runs of rows."""
-    size = array.size * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    copy = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
-    rows = max(1, 2**16 * len(array) // max(array.size, 1))
-
-    def fill(starts: np.ndarray) -> None:
-        for start in starts.tolist():
-            write(copy[start : start + rows], array[start : start + rows])
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(fill, np.array_split(np.arange(0, len(array), rows), 4)))
-    return copy
 
 
 def _automatic(mesh: Any) -> Mesh:

@@ -33,7 +33,7 @@ def has_dense_preconditioner(landscape: Landscape) -> bool:
     return landscape.size <= _SAMPLED_AT_MOST and sample_rows(landscape) is not None
 
 
-def hessian_in(
+def _hessian_in(
     landscape: Landscape, x: jax.Array, free: jax.Array, scale: jax.Array, basis: jax.Array
 ) -> jax.Array:
     """The Hessian along the columns of `scale * basis`; pinned parameters get unit curvature.
@@ -49,7 +49,7 @@ def hessian_in(
     return (hessian + hessian.T) / 2
 
 
-def equilibrate(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _equilibrate(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Scales that bring each row's largest entry near one, and which rows are all zero."""
     size = jnp.abs(hessian)
 
@@ -84,6 +84,14 @@ class Eigen(NamedTuple):
         return level & (jnp.abs(self.curvatures) <= self.rounding(eps))
 
 
+def equilibrated_eigen(landscape: Landscape, x: jax.Array, free: jax.Array) -> Eigen:
+    """The Hessian at `x`, measured along the axes; flat parameters get unit curvature."""
+    hessian = _hessian_in(landscape, x, free, jnp.ones_like(x), jnp.eye(len(x), dtype=x.dtype))
+    scale, flat = _equilibrate(hessian)
+    curvatures, basis = jnp.linalg.eigh(scale[:, None] * hessian * scale + jnp.diag(flat))
+    return Eigen(scale, basis[:, ::-1], curvatures[::-1], flat)
+
+
 def decompose(
     landscape: Landscape,
     x: jax.Array,
@@ -95,10 +103,10 @@ def decompose(
     """The Hessian at `x`, measured along the eigenvectors of the `last` one unless `afresh`."""
     identity = jnp.eye(len(x), dtype=x.dtype)
     scale, basis = last.scale, jnp.where(afresh, identity, last.basis)
-    hessian = hessian_in(landscape, x, region.free, scale, basis)
+    hessian = _hessian_in(landscape, x, region.free, scale, basis)
 
     on_axes = basis @ hessian @ basis.T
-    change, flat = equilibrate(on_axes)
+    change, flat = _equilibrate(on_axes)
     unknown = jnp.where(afresh, scale_without_curvature(x, value, region.slope) / scale, 1)
     change = jnp.where(flat, unknown, change)
     # A parameter whose curvature fades is heading for a plateau, so its scale grows only slowly.
@@ -139,10 +147,7 @@ def precondition(
     sample = landscape if rows is None else landscape.on_sample(rows)
     fallback = scale_without_curvature(x, value, slope)
     if has_dense_preconditioner(landscape):
-        identity = jnp.eye(landscape.size, dtype=x.dtype)
-        hessian = hessian_in(sample, x, free, jnp.ones_like(x), identity)
-        scale, flat = equilibrate(hessian)
-        curvatures, basis = jnp.linalg.eigh(scale[:, None] * hessian * scale + jnp.diag(flat))
+        scale, basis, curvatures, flat = equilibrated_eigen(sample, x, free)
         curvatures = jnp.abs(curvatures) + 8 * landscape.eps * jnp.abs(curvatures).max()
         inverse = (basis / curvatures) @ basis.T
     else:

@@ -11,7 +11,7 @@ from jaxgd._parts.adaptive import AdaptiveState
 from jaxgd._parts.limits import Limits
 from jaxgd._parts.objective import Loss
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, Tree, cast_like, pytree
+from jaxgd._trees import Leaves, Tree, cast_like, nodes_where, pytree
 
 ANY_ROWS = 0
 
@@ -91,9 +91,8 @@ def reported(params: Leaves, state: Tree, limits: Limits) -> Leaves:
     """The point an optimizer stands behind: for schedule-free ones, not the one it steps from."""
     if isinstance(state, AdaptiveState):
         return limits.feasible(state.average)
-    averages = lambda node: isinstance(node, optax.contrib.ScheduleFreeState)
     masked = lambda node: isinstance(node, optax.MaskedNode)
-    for node in filter(averages, jax.tree.leaves(state, is_leaf=averages)):
+    for node in nodes_where(state, lambda node: isinstance(node, optax.contrib.ScheduleFreeState)):
         evaluated = [
             leaf if masked(z) else optax.contrib.schedule_free_eval_params(node._replace(z=z), leaf)
             for leaf, z in zip(params, jax.tree.leaves(node.z, is_leaf=masked))
