@@ -38,6 +38,7 @@ __all__ = ["GDClassifier", "GDRegressor"]
 
 _TABLE: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _SAMPLED_ROWS = 10_000
+_PADDED_UP_TO = 2**13  # rows; up to here, a compile costs far more than the extra rows
 _SEPARATED = 1e-6  # a log loss this low means that there is no minimum to find
 
 
@@ -127,6 +128,8 @@ class _LinearModel(BaseEstimator):
 
         if partial:  # `step` marks the loss as stochastic: these rows are not all there are
             options = {"resume": self.result_ if self._resumable else None, "stop": None}
+        elif self.batch_size is None and len(y) <= _PADDED_UP_TO:
+            X, y, weights = _padded(X, y, weights)
         with jax.enable_x64(True):  # for this thread and this call; float32 tables stay float32
             result = minimize(
                 loss,
@@ -305,6 +308,13 @@ class GDClassifier(ClassifierMixin, _LinearModel):
             self.intercept_ -= self.intercept_.mean()
             self.coef_ -= 0 if self.l1 else self.coef_.mean(0)
         return self
+
+
+def _padded(X: Any, y: np.ndarray, weights: np.ndarray | None) -> tuple[Any, Any, np.ndarray]:
+    """Repeats rows at no weight, so that tables of about one size share a compiled program."""
+    places = np.arange(2 ** max(len(y) - 1, 255).bit_length())
+    rows = places % len(y)
+    return X[rows], y[rows], (places < len(y)) * (1.0 if weights is None else weights[rows])
 
 
 def _checked_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:

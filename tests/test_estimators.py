@@ -113,10 +113,10 @@ def test_separable_classes_warn():
         assert GDClassifier().fit(DATA[0], DATA[1] > 0).score(DATA[0], DATA[1] > 0) == 1
 
 
-def test_a_grid_search_compiles_once(compiles):
+def test_a_grid_search_on_unequal_folds_compiles_once(compiles):
     x, y = DATA
     pipeline = make_pipeline(PolynomialFeatures(), GDRegressor())
-    search = GridSearchCV(pipeline, {"gdregressor__l2": [1e-4, 1.0]}, cv=5, refit=False).fit(
+    search = GridSearchCV(pipeline, {"gdregressor__l2": [1e-4, 1.0]}, cv=4, refit=False).fit(
         x, y + x[:, 0] ** 2
     )
     assert search.best_params_ == {"gdregressor__l2": 1e-4} and search.best_score_ > 0.99

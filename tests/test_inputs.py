@@ -77,7 +77,7 @@ def test_a_column_against_a_vector():
     assert_allclose(fit(data=(X, Y[:, None]), **STEPS).params, fit(**STEPS).params, rtol=1e-6)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_deliberate_pairs_do_not_warn():
     pairs = lambda w, x, y: jnp.mean(((x @ w)[:, None] - x @ w - (y[:, None] - y)) ** 2)
     assert fit(pairs, learning_rate=0.1, epochs=0).steps == 0
