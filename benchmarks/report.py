@@ -60,12 +60,16 @@ def main():
     page = DOCS / "performance.md"
 
     def table(match):
-        rows = results.get(match[2], {}).get(match[3])
-        body = markdown(rows) if rows else f"Not yet measured: `python -m benchmarks {match[3]}`."
-        return f"{match[1]}\n\n{body}\n\n<!-- end -->"
+        rows = [row for suite in match[3].split() for row in results[match[2]][suite]]
+        if match[2].endswith("0.10"):  # there the one target is not to lose to a JAX loop
+            kept = ("work", "rival", "jaxgd (s)", "rival (s)", "ratio", "note")
+            rows = [
+                {k: row[k] for k in kept} | {"target": 1} for row in rows if "JAX" in row["rival"]
+            ]
+        return f"{match[1]}\n\n{markdown(rows)}\n\n<!-- end -->"
 
     page.write_text(
-        re.sub(r"(<!-- (\S+) (\w+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S)
+        re.sub(r"(<!-- (\S+) ([\w ]+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S)
     )
     chart(results["cpu"])
 

@@ -1,6 +1,5 @@
 """Choices that affect only speed and memory, made from shapes and estimated cost."""
 
-import os
 from typing import NamedTuple
 
 from jaxgd._parts.rows import WIDE_ROW, Batching, Chunking
@@ -34,13 +33,14 @@ def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
     if platform != "cpu":
         return Chunking(max(fewest, 1024 * MB // per_row))
     # The gradient reads its rows twice. If that is what it waits for, make the second a cache hit.
-    bound_by_reading = cost.flops <= 4 * cost.data_bytes and rows * cost.data_bytes >= 64 * MB
-    if bound_by_reading and cost.data_bytes <= 8 * KB and cost.parameters <= 8192:
+    bound_by_reading = cost.flops <= 4 * cost.data_bytes
+    large = rows * max(cost.data_bytes, 64) >= 64 * MB  # narrow rows' intermediates count too
+    if bound_by_reading and large and cost.data_bytes <= 8 * KB and cost.parameters <= 8192:
         return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
-    # Cutting copies each chunk, which gains nothing if the rows dwarf what is computed from them.
-    if rows * (cost.working_bytes if cost.data_bytes > 8 * KB else per_row) <= 32 * MB:
+    # Cutting copies each chunk, which is a loss if little is computed from it.
+    if rows * (cost.working_bytes if bound_by_reading else per_row) <= 32 * MB:
         return Chunking(rows)
-    return Chunking(max(fewest, MB // per_row), together=min(max(os.cpu_count() or 2, 2), 8))
+    return Chunking(max(fewest, 2 * MB // per_row), together=2)
 
 
 def streamed_chunk(batch_size: int, cost: RowCost) -> int:
