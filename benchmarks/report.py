@@ -62,10 +62,7 @@ def main():
     def table(match):
         rows = [row for suite in match[3].split() for row in results[match[2]][suite]]
         if match[2].endswith("0.10"):  # there the one target is not to lose to a JAX loop
-            kept = ("work", "rival", "jaxgd (s)", "rival (s)", "ratio", "note")
-            rows = [
-                {k: row[k] for k in kept} | {"target": 1} for row in rows if "JAX" in row["rival"]
-            ]
+            rows = [row | {"target": 1 if "JAX" in row["rival"] else None} for row in rows]
         return f"{match[1]}\n\n{markdown(rows)}\n\n<!-- end -->"
 
     page.write_text(
