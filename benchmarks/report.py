@@ -46,7 +46,7 @@ def chart(suites):
     ax.bar_label(bars, fmt="%.1f", padding=18, fontsize=8)
     ax.plot([row["target"] for row in rows], range(len(rows)), "k|", label="target")
     ax.set(xlabel="rival's time ÷ jaxgd's, repeat call", ylim=(-1, len(rows)))
-    ax.margins(x=0.08)
+    ax.margins(x=0.14)
     ax.tick_params(labelsize=8)
     ax.legend(loc="lower right")
     figure.savefig(DOCS / "figures" / "speed.png", dpi=110)

@@ -107,9 +107,8 @@ def _traced_losses(problem: Problem, source: Source) -> Tree:
         return objective, problem.evaluation
     # The other row counts depend on how far the budget reaches.
     rows = min(size, objective.chunking.size or size)
-    return objective.losses[ONE_ROW if objective.per_example else rows], objective.gradients.get(
-        rows
-    )
+    loss = objective.losses[ONE_ROW if objective.per_example else rows]
+    return loss, objective.gradients.get(rows)
 
 
 def _program_digest(tree: Tree) -> str:
