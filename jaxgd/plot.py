@@ -79,7 +79,7 @@ def path(
         ax.plot_surface(*grid, heights, cmap="copper_r", alpha=0.55, linewidth=0)
         ax.locator_params(nbins=4)
         ax.view_init(30, -35)
-        ax.set_box_aspect(None, zoom=0.9)  # or the last label falls off the figure
+        ax.set_box_aspect(None, zoom=0.8)  # or the last label falls off the figure
         ax.set(zlabel="loss", zlim=ax.get_zlim())
     else:
         levels = np.unique(np.nanquantile(heights, np.linspace(0.04, 0.98, 14) ** 2))
