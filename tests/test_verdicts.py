@@ -179,10 +179,14 @@ def test_a_local_minimum_is_a_minimum():
     assert result.converged and 0.9 < result.params < 1
 
 
+@quiet
 def test_a_loss_that_ignores_scale():
-    bends = np.float32([3, 1, 2])
-    result = minimize(lambda x: bends @ x**2 / (x @ x), np.ones(3))
-    assert result.converged and abs(result.loss - 1) < 1e-6
+    """Its minima form a line, so rounding decides whether one is confirmed. All must be found."""
+    bends, starts = np.float32([3, 1, 2]), np.random.default_rng(0).uniform(0.5, 2, (20, 3))
+    results = [minimize(lambda x: bends @ x**2 / (x @ x), start) for start in starts]
+    assert_allclose([result.loss for result in results], 1, rtol=1e-6)
+    assert {result.status for result in results} <= {Status.CONVERGED, Status.STALLED}
+    assert sum(result.converged for result in results) >= 5
 
 
 @quiet

@@ -32,7 +32,7 @@ def main(path):
     )
     jaxgd.plot.loss(result, ax=figure.add_subplot(132))
     space = figure.add_subplot(133, projection="3d", computed_zorder=False)
-    jaxgd.plot.path(result, cost, data, surface=True, ax=space).set_box_aspect(None, zoom=0.85)
+    jaxgd.plot.path(result, cost, data, surface=True, ax=space)
     figure.savefig("population_profit.png")
     return result
 
