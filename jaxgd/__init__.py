@@ -4,11 +4,12 @@ import importlib
 from typing import Any
 
 from jaxgd import diagnostics, losses, stop
-from jaxgd._driver.callbacks import Snapshot
-from jaxgd._driver.loading import load
-from jaxgd._engine.state import Status
-from jaxgd._history import History
-from jaxgd._minimize import maximize, minimize
+from jaxgd._api.minimize import maximize, minimize
+from jaxgd._api.sweep import sweep
+from jaxgd._api.textbook import gradient_descent
+from jaxgd._checkpoint.loading import load
+from jaxgd._data.sparse import SparseRows
+from jaxgd._loop.state import Status
 from jaxgd._options import (
     Callback,
     Checkpoint,
@@ -18,11 +19,10 @@ from jaxgd._options import (
     by_epoch,
     per_example,
 )
-from jaxgd._parts.sparse import SparseRows
-from jaxgd._result import Result
-from jaxgd._sweep import sweep
-from jaxgd._sweep_result import SweepResult
-from jaxgd._textbook import gradient_descent
+from jaxgd._result.history import History
+from jaxgd._result.result import Result
+from jaxgd._result.sweep_result import SweepResult
+from jaxgd._run.callbacks import Snapshot
 from jaxgd._version import __version__
 from jaxgd._warnings import ConvergenceWarning
 

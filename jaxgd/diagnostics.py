@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._engine.state import Problem, Status
-from jaxgd._inputs import checks
-from jaxgd._inputs.call import Call
-from jaxgd._inputs.problem import prepare
-from jaxgd._parts.landscape import Landscape
-from jaxgd._parts.prediction import local_model
-from jaxgd._parts.spectrum import extreme_curvatures
+from jaxgd import _checks as checks
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
+from jaxgd._api.sweep import sweep
+from jaxgd._loop.state import Problem, Status
+from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
-from jaxgd._sweep import sweep
 from jaxgd._trees import Leaves, Tree, norm
+from jaxgd._verdict.quadratic_model import local_model
 
 __all__ = [
     "ConvexityTest",

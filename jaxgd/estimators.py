@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, stop
-from jaxgd._engine.state import Status
-from jaxgd._inputs.buffers import converted
-from jaxgd._minimize import minimize
+from jaxgd._api.minimize import minimize
+from jaxgd._data.buffers import converted
+from jaxgd._loop.state import Status
 from jaxgd._optional import require
 from jaxgd._options import Constraints, Extras, per_example
 from jaxgd._warnings import ConvergenceWarning, outside_level

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._engine.state import Status
-from jaxgd._inputs.call import Call
-from jaxgd._inputs.problem import prepare
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
+from jaxgd._loop.state import Status
+from jaxgd._objective.layout import Trained
 from jaxgd._optional import require
 from jaxgd._options import Constraints, by_epoch
-from jaxgd._parts.layout import Trained
-from jaxgd._result import Result
-from jaxgd._sweep_result import SweepResult
+from jaxgd._result.result import Result
+from jaxgd._result.sweep_result import SweepResult
 from jaxgd.diagnostics import RateTest
 
 pyplot = require("matplotlib.pyplot", "matplotlib", "plot")

@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose
 def four_devices():
     jax.config.update("jax_num_cpu_devices", 4)
     import jaxgd
-    from jaxgd._engine.begin import begin
-    from jaxgd._engine.loop import advance
-    from jaxgd._inputs.call import Call
-    from jaxgd._inputs.problem import prepare
+    from jaxgd._api.call import Call
+    from jaxgd._api.prepare import prepare
+    from jaxgd._loop.advance import advance
+    from jaxgd._run.begin import begin
     from tests.common import START, fit, regression, row_squared
 
     devices = jax.devices()

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Callback, Checkpoint, Extras
-from jaxgd._driver import store
+from jaxgd._checkpoint import store
 from tests.common import *
 
 OPTIONS = {"batch_size": 7, "optimizer": optax.adam(0.01), "epochs": 6}

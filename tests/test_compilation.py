@@ -11,9 +11,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
-from jaxgd._inputs.call import Call
-from jaxgd._inputs.problem import prepare
-from jaxgd._parts.objective import Context, Loss
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
+from jaxgd._objective.loss import Context, Loss
 from jaxgd._staging.cache import RecentlyUsed
 from tests.common import *
 

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Status
-from jaxgd._inputs import plan
-from jaxgd._parts.shuffle import shuffled
+from jaxgd._data import plan
+from jaxgd._data.shuffle import shuffled
 from tests.common import *
 
 

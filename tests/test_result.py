@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxgd
-from jaxgd._parts import history
+from jaxgd._loop import history
 from tests.common import *
 
 

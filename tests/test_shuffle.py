@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from jaxgd._parts.shuffle import shuffled
+from jaxgd._data.shuffle import shuffled
 
 shuffle = jax.jit(shuffled, static_argnums=3)
 

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from jaxgd import Callback, minimize
-from jaxgd._inputs import data, plan
-from jaxgd._parts.streamed import Block, Feed, Streamed
+from jaxgd._data import dataset as data
+from jaxgd._data import plan
+from jaxgd._data.streamed import Block, Feed, Streamed
 from tests.common import *
 
 X, Y = regression(5003)

@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxgd._trees import is_key
 
 _JAX, _OPTAX = (str(Path(library.__file__ or "").parent / "_")[:-1] for library in (jax, optax))
-_IMPLICIT_RULE = str(Path(__file__).parents[1] / "_engine" / "implicit.py")
+_IMPLICIT_RULE = str(Path(__file__).parents[1] / "_run" / "implicit.py")
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _DERIVATIVE_ORDER = 2  # the verdict takes Hessian-vector products, and nothing goes higher
 _known_jaxprs: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()

@@ -1,0 +1,1 @@
+"""The public calls: their signatures, argument checks, and the assembly of a problem."""

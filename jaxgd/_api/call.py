@@ -1,0 +1,124 @@
+"""The arguments of a call, and what follows from them without tracing anything."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd import _checks as checks
+from jaxgd import stop
+from jaxgd._data.rows import Batching
+from jaxgd._data.source import Source
+from jaxgd._loop.state import MOST_STEPS
+from jaxgd._options import Constraints, Extras, per_example
+from jaxgd._trees import Tree, is_traced
+
+DEFAULT_STEPS, DEFAULT_EPOCHS = 10_000, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The arguments of `minimize` that define the problem."""
+
+    loss: Any
+    params: Tree
+    data: Any = None
+    batch_size: Any = None
+    learning_rate: Any = None
+    optimizer: Any = None
+    epochs: Any = None
+    max_steps: Any = None
+    stop: Any = None
+    grad: Any = None
+    shuffle: Any = True
+    drop_last: Any = False
+    seed: Any = 0
+    extras: Any = None
+    constraints: Any = None
+    validation: Any = None
+    path: Any = False
+    device: Any = None
+    sign: int = 1
+
+
+class Budget(NamedTuple):
+    epochs: int | None
+    steps: int | None
+    is_default: bool
+
+    def end(self, per_epoch: int, step: Any = 0, batch: Any = 0) -> Any:
+        """The step at which it runs out, counting from `batch` steps into an epoch."""
+        by_epochs = MOST_STEPS if self.epochs is None else min(self.epochs * per_epoch, MOST_STEPS)
+        xp: Any = jnp if is_traced((step, batch)) else np
+        allowed = xp.minimum(
+            by_epochs - batch, MOST_STEPS if self.steps is None else min(self.steps, MOST_STEPS)
+        )
+        return (step + xp.clip(allowed, 0, MOST_STEPS - step)).astype(np.int32)
+
+
+def checked_extras(call: Call) -> Extras:
+    extras = checks.of_type("extras", call.extras, Extras, Extras())
+    checks.function("loss", call.loss)
+    for name, value in (("grad", call.grad), ("evaluate", extras.evaluate)):
+        if value is not None:
+            checks.function(name, value)
+    if not isinstance(extras.args, tuple):
+        raise TypeError(f"args must be a tuple, such as (value,), but is {extras.args!r:.80}.")
+    if call.grad is not None and extras.weights is not None:
+        raise ValueError("grad would not see the weights. Put them in data and use them in both.")
+    if extras.state is not None and (isinstance(call.loss, per_example) or extras.chunk_size):
+        raise ValueError(
+            "Model state belongs to a whole batch, so it cannot be used with per_example or"
+            " chunk_size. Write the loss for a batch."
+        )
+    flags = {name: checks.flag(name, getattr(extras, name)) for name in ("aux", "key", "step")}
+    chunk_size = checks.whole_number("chunk_size", extras.chunk_size)
+    return dataclasses.replace(extras, chunk_size=chunk_size, **flags)
+
+
+def checked_rule(rule: Any) -> stop.Rule:
+    rules = checks.as_list(rule)
+    if not all(isinstance(item, stop.Rule) for item in rules):
+        raise TypeError(f"stop must be None or rules from jaxgd.stop, but is {rule!r}.")
+    return functools.reduce(operator.or_, rules, stop.Rule())
+
+
+def batching_of(call: Call, source: Source) -> Batching:
+    size, rows = checks.whole_number("batch_size", call.batch_size), source.dataset.rows
+    shuffle = checks.flag("shuffle", call.shuffle)
+    drop_last = checks.flag("drop_last", call.drop_last)
+    if size is not None and not source.dataset.leaves:
+        raise ValueError(f"batch_size is {size}, but there is no data to take batches from.")
+    if source.loader is not None:
+        if size not in (None, source.loader.batch_size):
+            raise ValueError(
+                f"batch_size is {size}, but data yields batches of {source.loader.batch_size}."
+            )
+        size, shuffle = source.loader.batch_size, False
+    return Batching(rows, min(size or rows, rows), shuffle, drop_last)
+
+
+def budget_of(
+    epochs: int | None, max_steps: int | None, batching: Batching, source: Source
+) -> Budget:
+    if source.loader is not None and source.loader.one_shot:
+        return Budget(1 if epochs is None else epochs, max_steps, False)
+    if epochs is None and max_steps is None:
+        return Budget(max(DEFAULT_EPOCHS, -(-DEFAULT_STEPS // batching.steps)), None, True)
+    return Budget(epochs, max_steps, False)
+
+
+def refuse_unworkable(constraints: Constraints, optimizer: Any, rate: Any) -> None:
+    if constraints.prox is not None and (optimizer is not None or rate is None):
+        raise ValueError(
+            "prox is exact only for plain gradient descent: give learning_rate and no optimizer."
+            " Constraints(l1=...) works with any method."
+        )
+    if constraints.project is not None and optimizer is None and rate is None:
+        raise ValueError(
+            "jaxgd's own methods cannot follow project. Give a learning_rate or an optimizer, or"
+            " state the limits as lower and upper."
+        )

@@ -1,0 +1,1 @@
+"""Saves a run, recognises it again and reads it back."""

@@ -1,0 +1,88 @@
+"""Reads a result from a checkpoint."""
+
+import collections
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._checkpoint.store import Saved, Store
+from jaxgd._loop.state import Clock
+from jaxgd._objective.layout import Constant, Layout, Trained
+from jaxgd._result.messages import Notes
+from jaxgd._result.result import Record, Result
+from jaxgd._run.finish import Outcome
+from jaxgd._trees import Tree
+from jaxgd._verdict.diagnosis import Diagnosis
+
+
+def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
+    """The result saved in a checkpoint directory, without running anything.
+
+    Args:
+        directory: What was given as `checkpoint=`.
+        like: Parameters of the same structure, which supply that structure and any leaves that
+            were not trained. Without it, `params` is a dictionary from each leaf's name to its
+            array. The model state and `history.aux` always come as such dictionaries.
+
+    Returns:
+        The result. If the run had not ended, its status is `BUDGET` and its loss is NaN.
+    """
+    if (saved := Store(directory).newest()) is None:
+        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
+    trained = [
+        Trained(name, np.dtype(dtype), positive)
+        for name, dtype, positive in saved.header["trained"]
+    ]
+
+    def below(prefix: str) -> Any:
+        found = {
+            n.removeprefix(prefix + "/"): a
+            for n, a in saved.arrays.items()
+            if n.startswith(prefix + "/")
+        }
+        return saved.arrays.get(prefix, found or None)
+
+    scalars = {name: below(f"outcome/{name}") for name in ("loss", "status", "first_loss")}
+    outcome = Outcome(list(below("outcome/params").values()), below("outcome/model"), **scalars)
+    history = {
+        name: below(f"state/history/{name}") for name in ("scalars", "aux", "validation", "params")
+    }
+    history["params"] = history["params"] and list(history["params"].values())
+    record = Record(
+        _layout(trained, outcome.params, like),
+        outcome,
+        Clock(**below("state/clock")),
+        below("state/recorded"),
+        history,
+        Diagnosis(**below("diagnosis")),
+        saved_metrics(saved),
+        None,
+    )
+    notes = saved.header["notes"]
+    return Result(record, Notes(**notes | {"data_names": tuple(notes["data_names"])}))
+
+
+def _layout(trained: list[Trained], params: list[np.ndarray], like: Tree) -> Layout:
+    if like is None:
+        by_order = collections.OrderedDict.fromkeys((slot.name for slot in trained), 0)
+        return Layout([], tuple(trained), jax.tree.structure(by_order))
+    by_name = {slot.name: (slot, leaf.shape) for slot, leaf in zip(trained, params)}
+    located, structure = jax.tree.flatten_with_path(like)
+    names = ["params" + jax.tree_util.keystr(path) for path, _ in located]
+    found = {name: np.shape(leaf) for name, (_, leaf) in zip(names, located) if name in by_name}
+    if found != (expected := {name: shape for name, (_, shape) in by_name.items()}):
+        raise ValueError(f"like has the trained leaves {found}, but the checkpoint has {expected}.")
+    slots = [
+        by_name[name][0] if name in by_name else Constant(leaf)
+        for name, (_, leaf) in zip(names, located)
+    ]
+    return Layout([], tuple(slots), structure)
+
+
+def saved_metrics(saved: Saved) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    return {
+        name: (saved.arrays[f"metrics/{at}/0"], saved.arrays[f"metrics/{at}/1"])
+        for at, name in enumerate(saved.header["metrics"])
+    }

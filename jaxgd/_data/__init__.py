@@ -1,0 +1,1 @@
+"""Tables, batching, the shuffle, arrays on disk, loaders and sparse rows."""

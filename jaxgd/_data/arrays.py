@@ -1,0 +1,100 @@
+"""One data leaf, from the form users have it in to a numeric array that survives JAX's cast."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._data.sparse import SparseRows
+
+_X64 = "or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
+_MOST_PADDING, _PADDING_ALLOWANCE = 10, 2**26
+
+
+def as_numeric(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf):
+        raise ValueError(f"{name} has masked entries. Fill them in or drop their rows.")
+    try:
+        array = np.asarray(leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf)
+    except jax.errors.TracerArrayConversionError:
+        return jax.numpy.asarray(leaf)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of unequal length. Pad them to one length.") from error
+    if array.dtype.kind in "biufc" or jax.numpy.issubdtype(array.dtype, jax.numpy.floating):
+        return array
+    if hasattr(leaf, "columns"):
+        labelled = leaf.items() if hasattr(leaf, "items") else zip(leaf.columns, leaf)  # polars
+        return np.column_stack(
+            [as_numeric(f"column {label!r} of {name}", c) for label, c in labelled]
+        )
+    if array.dtype.kind in "Mm":
+        raise TypeError(
+            f"{name} holds dates or durations. Convert them to, say, days since the first."
+        )
+    odd = next(
+        (item for item in array.flat if not isinstance(item, int | float | np.number | np.bool_)), 0
+    )
+    if array.dtype != object or not isinstance(odd, int):
+        what = "text" if isinstance(odd, str | bytes) else "something that is not a number"
+        raise TypeError(f"{name} holds {what} ({odd!r:.60}). Encode it as numbers, or drop it.")
+    return array.astype(float)
+
+
+def check_cast(name: str, array: np.ndarray) -> None:
+    """Refuses data that JAX's 32-bit types would wreck."""
+    target = jax.dtypes.canonicalize_dtype(array.dtype)
+    if target == array.dtype or not array.size or target.kind == "c":
+        return
+    if target.kind in "iu":
+        limits = np.iinfo(target)
+        if array.min() < limits.min or array.max() > limits.max:
+            raise ValueError(
+                f"{name} holds integers up to {np.abs(array).max()}, past what {target} can hold."
+                f" Subtract an offset or convert to scaled floats, {_X64}."
+            )
+        return
+    # A sample finds the few columns worth a full look.
+    sample = array[:: max(1, len(array) // 64)].reshape(-1, array.size // len(array))
+    with np.errstate(all="ignore"):
+        size = np.fmax.reduce(np.abs(sample))
+        spread = np.fmax.reduce(sample) - np.fmin.reduce(sample)
+        suspects = (size > 2**24) | ((spread < 1e-3 * size) & (spread > 1e-13 * size))
+    for column in np.flatnonzero(suspects):
+        values = np.reshape(array, (len(array), -1))[:, column]
+        if _collapses(values[np.isfinite(values)]):
+            where = f"column {column} of {name}" if array.ndim == 2 else name
+            raise ValueError(
+                f"{where} has values near {size[column]:.4g} that float32 cannot hold or tell"
+                f" apart. Subtract their mean or rescale them, {_X64}."
+            )
+
+
+def _collapses(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        cast = values.astype(np.float32)
+    if not np.isfinite(cast).all():
+        return True
+    if not values.size or values.min() == values.max():
+        return False
+    if not np.abs(cast - values).max() <= 1e-2 * values.std():
+        return True
+    head = values[:4096]  # counters and timestamps: neighbours merge, though the range is wide
+    return bool((head % 1 == 0).all()) and len(np.unique(cast[:4096])) < len(np.unique(head)) / 2
+
+
+def as_sparse_rows(name: str, matrix: Any) -> SparseRows:
+    matrix = matrix.tocsr()
+    (rows, width), lengths = matrix.shape, np.diff(matrix.indptr)
+    longest = int(lengths.max(initial=1))
+    if rows * longest > max(_MOST_PADDING * matrix.nnz, _PADDING_ALLOWANCE):
+        raise ValueError(
+            f"Row {lengths.argmax()} of {name} has {longest} entries and the average row"
+            f" {lengths.mean():.0f}. Rows are padded to one length, which would take over"
+            f" {_MOST_PADDING} times the matrix's memory. Drop or truncate the longest rows."
+        )
+    stored = np.arange(longest) < lengths[:, None]
+    values, columns = np.zeros(stored.shape, matrix.dtype), np.zeros(stored.shape, np.int32)
+    values[stored], columns[stored] = matrix.data, matrix.indices
+    return SparseRows(values, columns, width)  # type: ignore[arg-type]

@@ -1,0 +1,111 @@
+"""Turns `data` into flat leaves with rows on axis 0, and the way back to the loss's arguments."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._data.arrays import as_numeric, as_sparse_rows, check_cast
+from jaxgd._trees import Leaves, is_traced
+
+LOADED_UP_TO = 2**26  # bytes; a smaller array on disk is simply read
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    leaves: Leaves
+    structure: Any  # of the tuple of arguments
+    names: tuple[str, ...]
+    rows: int
+    weighted: bool = False  # if so the last leaf holds the weights
+
+    @property
+    def on_disk(self) -> bool:
+        return any(map(is_on_disk, self.leaves))
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(s.shape) * s.dtype.itemsize for s in self.shapes(None))
+
+    def shapes(self, rows: int | None) -> list[jax.ShapeDtypeStruct]:
+        """Of a batch, or with None of one row."""
+        axis = () if rows is None else (rows,)
+        return [
+            jax.ShapeDtypeStruct(
+                (*axis, *leaf.shape[1:]),
+                jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True),
+            )
+            for leaf in self.leaves
+        ]
+
+
+def read_data(data: Any, label: str = "data") -> Dataset:
+    arguments = () if data is None else tuple(data) if isinstance(data, tuple) else (data,)
+    skip = 0 if isinstance(data, tuple) else 1
+    name_of = lambda path: label + jax.tree_util.keystr(path[skip:])
+
+    def convert(path: Any, leaf: Any) -> Any:
+        if hasattr(leaf, "tocsr"):
+            return as_sparse_rows(name_of(path), leaf)
+        return leaf if is_on_disk(leaf) else as_numeric(name_of(path), leaf)
+
+    is_array = lambda node: node is not arguments and _is_list_of_numbers(node)
+    converted = jax.tree.map_with_path(convert, arguments, is_leaf=is_array)
+    located, structure = jax.tree.flatten_with_path(converted)
+    names, leaves = tuple(name_of(path) for path, _ in located), [leaf for _, leaf in located]
+    for name, leaf in zip(names, leaves):
+        if not leaf.shape:
+            raise ValueError(
+                f"{name} is a single value, but data needs rows on axis 0. Pass arguments that are"
+                " not batched as extras=jaxgd.Extras(args=(...,))."
+            )
+        if leaf.shape[0] != leaves[0].shape[0]:
+            raise ValueError(
+                f"{names[0]} has {leaves[0].shape[0]} rows but {name} has {leaf.shape[0]}. Every"
+                " array needs the same number of rows on axis 0."
+            )
+        if isinstance(leaf, np.ndarray) and not is_on_disk(leaf):
+            check_cast(name, leaf)
+    rows = leaves[0].shape[0] if leaves else 1
+    if not 0 < rows < 2**31:
+        raise ValueError(f"{label} has {rows or 'no'} rows, but needs from 1 to 2**31 - 1.")
+    return Dataset(leaves, structure, names, rows)
+
+
+def with_weights(dataset: Dataset, weights: Any) -> Dataset:
+    weights = as_numeric("weights", weights)
+    if not dataset.leaves or weights.shape not in ((dataset.rows,), (dataset.rows, 1)):
+        raise ValueError(
+            f"weights needs one value for each of {dataset.rows if dataset.leaves else 0}"
+            f" rows, but has shape {weights.shape}."
+        )
+    if not is_traced(weights):
+        weights = np.asarray(weights, float)
+        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
+            raise ValueError("weights must be finite and not negative, and must not all be zero.")
+    leaves, names = [*dataset.leaves, weights.ravel() / weights.mean()], (*dataset.names, "weights")
+    return dataclasses.replace(dataset, leaves=leaves, names=names, weighted=True)
+
+
+def is_on_disk(leaf: Any) -> bool:
+    """Whether `leaf` is a large memmap, or reads like one, as HDF5 and zarr arrays do."""
+    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, np.memmap)
+    if (
+        in_memory
+        or hasattr(leaf, "to_numpy")
+        or not isinstance(getattr(leaf, "dtype", 0), np.dtype)
+    ):
+        return False
+    large = math.prod(leaf.shape) * leaf.dtype.itemsize > LOADED_UP_TO
+    return large or not hasattr(leaf, "__array__")
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    first = node
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    scalar = isinstance(first, numbers.Number | str | list) or getattr(first, "shape", None) == ()
+    return type(node) in (list, tuple) and (scalar or (first is None and isinstance(node, list)))

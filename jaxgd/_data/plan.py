@@ -1,0 +1,57 @@
+"""Choices that affect only speed and memory, made from shapes and estimated cost."""
+
+from typing import NamedTuple
+
+from jaxgd._data.rows import WIDE_ROW, Batching, Chunking
+
+KB, MB = 2**10, 2**20
+
+
+class RowCost(NamedTuple):
+    data_bytes: int
+    working_bytes: float  # of the largest intermediate value
+    flops: float
+    parameters: int
+
+
+def block_length(batching: Batching, row_bytes: int, platform: str, streamed: bool) -> int:
+    """Batches to gather at once: enough to overlap the reads, few enough to stay in cache."""
+    if streamed:
+        rows = 8 * MB // max(row_bytes, 16)
+    elif platform == "cpu":
+        rows = 8192 if row_bytes >= WIDE_ROW else min(8192, 2 * MB // max(row_bytes, 1))
+    else:
+        rows = min(2**16, 32 * MB // max(row_bytes, 1))
+    blocks = -(-batching.steps // max(1, rows // batching.size))
+    return -(-batching.steps // blocks)
+
+
+def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
+    """For a loss whose rows are independent."""
+    per_row = int(cost.data_bytes + cost.working_bytes)
+    fewest = max(256, 16 * cost.parameters // per_row)  # each chunk adds up a whole gradient
+    if platform != "cpu":
+        return Chunking(max(fewest, 1024 * MB // per_row))
+    # The gradient reads its rows twice. If that is what it waits for, make the second a cache hit.
+    bound_by_reading = cost.flops <= 4 * cost.data_bytes
+    large = rows * max(cost.data_bytes, 64) >= 64 * MB  # narrow rows' intermediates count too
+    if bound_by_reading and large and cost.data_bytes <= 8 * KB and cost.parameters <= 8192:
+        return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
+    # Cutting copies each chunk, which is a loss if little is computed from it.
+    if rows * (cost.working_bytes if bound_by_reading else per_row) <= 32 * MB:
+        return Chunking(rows)
+    return Chunking(max(fewest, 2 * MB // per_row), together=2)
+
+
+def streamed_chunk(batch_size: int, cost: RowCost) -> int:
+    return max(batch_size, 8 * MB // int(cost.data_bytes + cost.working_bytes + 1), 1)
+
+
+def belongs_on_host(step_flops: float) -> bool:
+    """A step this small ends on a CPU before a GPU has launched its kernels."""
+    return step_flops <= 4000
+
+
+def unrolling(platform: str, steps: int, step_flops: float) -> int:
+    """A GPU loop waits for the host on each trip. Unrolling takes seconds, so it must be earned."""
+    return 16 if platform != "cpu" and steps >= 50_000 and step_flops <= 1e8 else 1

@@ -1,0 +1,161 @@
+"""Data as the compiled loop sees it: rows that can be read in order or in an epoch's order."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxgd._data.shuffle import shuffled
+from jaxgd._trees import Leaves, Tree, pytree, static, zeros_like
+
+# Bytes. Such rows are read at full speed one at a time, so gathering ahead only adds a copy.
+WIDE_ROW = 2048
+
+
+class Rows(Protocol):
+    @property
+    def count(self) -> int: ...
+
+    def slice(self, start: jax.Array | int, size: int) -> Leaves:
+        """`size` rows in stored order."""
+
+    def batches(
+        self, seed: jax.Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
+    ) -> Leaves:
+        """`number` batches from position `start` of an epoch; no seed means stored order.
+
+        Each is opaque until `as_batch`. Positions past the end hold rows that are never used.
+        """
+
+    def as_batch(self, leaves: Leaves) -> "Resident":
+        """One of those batches, as rows of its own."""
+
+
+@pytree
+class Resident:
+    """Rows held on the device. With no leaves, the one empty row of a loss that has no data."""
+
+    leaves: Leaves
+    mesh: Mesh | None = static(default=None)
+
+    @property
+    def count(self) -> int:
+        return self.leaves[0].shape[0] if self.leaves else 1
+
+    def slice(self, start: jax.Array | int, size: int) -> Leaves:
+        cut = lambda leaf: jax.lax.dynamic_slice_in_dim(
+            leaf, start, size, allow_negative_indices=False
+        )
+        return [self._spread(leaf if size == self.count else cut(leaf)) for leaf in self.leaves]
+
+    def batches(
+        self, seed: jax.Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
+    ) -> Leaves:
+        offsets = jnp.arange(number * size, dtype=jnp.int32)
+        positions = start + jnp.minimum(offsets, self.count - 1 - start)
+        chosen = positions if seed is None else shuffled(seed, epoch, positions, self.count)
+        chosen = chosen.reshape(number, size)
+        return [chosen] if self._is_wide else self._whole(self._take(chosen))
+
+    def as_batch(self, leaves: Leaves) -> "Resident":
+        return Resident(self._whole(self._take(leaves[0]) if self._is_wide else leaves), self.mesh)
+
+    @property
+    def _is_wide(self) -> bool:
+        return sum(x.size * x.dtype.itemsize for x in self.leaves) >= WIDE_ROW * self.count
+
+    def _whole(self, leaves: Leaves) -> Leaves:
+        # Whole on every device until the loss takes its share, or XLA would exchange rows.
+        return [self._spread(leaf, split=False) for leaf in leaves]
+
+    def sample(self, size: int) -> "Resident":
+        """A fixed random subset."""
+        chosen = shuffled(jnp.zeros(2, jnp.uint32), jnp.int32(0), jnp.arange(size), self.count)
+        return dataclasses.replace(self, leaves=self._take(chosen))
+
+    def _take(self, chosen: jax.Array) -> Leaves:
+        return [
+            jnp.asarray(leaf).at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for leaf in self.leaves
+        ]
+
+    def _spread(self, array: jax.Array, split: bool = True) -> jax.Array:
+        if self.mesh is None:
+            return array
+        spec = PartitionSpec(self.mesh.axis_names if split else None)
+        return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunking:
+    """How a mean over many rows is split. `size` None: it must not be."""
+
+    size: int | None = None
+    together: int = 1  # chunks issued at once, which XLA's CPU runtime spreads over the cores
+
+    def merged(self) -> "Chunking":
+        return Chunking(self.size and self.size * self.together)
+
+    def sizes(self, rows: int) -> set[int]:
+        """The row counts that `average` will ask for."""
+        if self.size is None or rows <= self.size * self.together:
+            return {rows}
+        return {self.size, rows % (self.size * self.together)} - {0}
+
+
+def average(function: Callable[[Leaves, Tree], Tree], rows: Rows, chunking: Chunking) -> Tree:
+    """The row-weighted mean of `function(chunk, index of its first row)` over all rows."""
+    size, count = chunking.size, rows.count
+    if size is None or count <= size * chunking.together:
+        return function(rows.slice(0, count), 0)
+    trips, left_over = divmod(count, size * chunking.together)
+
+    def share(start: jax.Array | int, size: int) -> Tree:
+        mean = function(rows.slice(start, size), start)
+        return jax.tree.map(lambda leaf: leaf * (size / count), mean)
+
+    def add(*trees: Tree) -> Tree:
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *trees)
+
+    def trip(number: jax.Array, carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        # Kahan's sum: over thousands of chunks a plain one would drown the verdict in rounding.
+        running, lost = carry
+        first = number * chunking.together
+        term = add(lost, *(share((first + k) * size, size) for k in range(chunking.together)))
+        grown = add(running, term)
+        lost = jax.tree.map(lambda t, new, old: t - (new - old), term, grown, running)
+        return grown, jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), lost)
+
+    nothing = zeros_like(jax.eval_shape(lambda: share(0, size)))
+    mean, lost = jax.lax.fori_loop(jnp.int32(0), jnp.int32(trips), trip, (nothing, nothing))
+    if not left_over:
+        return add(mean, lost)
+    # A loader can be read only in order, so the last rows must wait for the others.
+    mean, start = jax.lax.optimization_barrier((mean, jnp.int32(count - left_over)))
+    return add(mean, lost, share(start, left_over))
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """How an epoch is cut into steps. The three modes differ in nothing else."""
+
+    rows: int
+    size: int
+    shuffle: bool = True
+    drop_last: bool = False
+    block: int = 1  # batches gathered at once, which hides the latency of reading random rows
+
+    @property
+    def is_full(self) -> bool:
+        return self.size == self.rows
+
+    @property
+    def steps(self) -> int:
+        return self.rows // self.size if self.drop_last else -(-self.rows // self.size)
+
+    @property
+    def last_size(self) -> int:
+        return min(self.size, self.rows - (self.steps - 1) * self.size)

@@ -1,1 +1,0 @@
-"""The host side of a run: segments, progress, callbacks and checkpoints."""

@@ -1,1 +1,0 @@
-"""The compiled programs: the loop, and what runs before, between and after its segments."""

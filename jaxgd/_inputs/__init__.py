@@ -1,1 +1,0 @@
-"""Checks what users pass, once, and turns it into parts."""

@@ -1,0 +1,1 @@
+"""The steps, their state, and what watches them."""

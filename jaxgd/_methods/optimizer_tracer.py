@@ -1,0 +1,202 @@
+"""Turns `learning_rate` and `optimizer` into the method that the loop steps with."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxgd._checks import explaining_trace_errors
+from jaxgd._methods.transformation import ANY_ROWS, TracedMethod
+from jaxgd._objective.layout import Layout
+from jaxgd._objective.limits import Limits
+from jaxgd._objective.loss import Loss
+from jaxgd._options import by_epoch
+from jaxgd._staging.cache import RecentlyUsed
+from jaxgd._staging.keys import closure_key
+from jaxgd._staging.traced import Traced, trace
+from jaxgd._trees import Leaves, Tree, cast_like, is_traced, nodes_where, shapes_of
+
+# No one set of keywords suits every optimizer, so these are tried in turn.
+_KEYWORD_SETS = (
+    ("value", "grad", "value_fn"),
+    ("value",),
+    ("grad_fn",),
+    ("value", "grad_fn"),
+    ("obj_fn",),
+    (),
+)
+_STEP = jax.ShapeDtypeStruct((), jnp.int32)
+_traced_methods: RecentlyUsed[TracedMethod] = RecentlyUsed(64)
+
+
+def checked_rate(rate: Any, steps_per_epoch: int) -> Any:
+    """A number, or a function of the step."""
+    if isinstance(rate, by_epoch):
+        schedule, smooth = rate.schedule, rate.smooth
+        return lambda step: schedule(step / steps_per_epoch if smooth else step // steps_per_epoch)
+    if _is_transformation(rate):
+        raise TypeError("learning_rate was given an optax optimizer. Pass that as optimizer=.")
+    if rate is None or callable(rate):
+        return rate
+    is_number = isinstance(rate, numbers.Real) or getattr(rate, "shape", None) == ()
+    if not is_number or isinstance(rate, bool):
+        raise TypeError(
+            f"learning_rate must be a number or a schedule, but is {rate!r}. To try several, use"
+            " jaxgd.sweep."
+        )
+    if is_traced(rate):
+        return rate
+    if not 0 <= float(rate) < np.inf:
+        raise ValueError(
+            f"learning_rate must be finite and not negative, but is {rate!r}. To climb, use"
+            " jaxgd.maximize."
+        )
+    return float(rate)
+
+
+def checked_optimizer(optimizer: Any, rate: Any) -> Any:
+    if optimizer is None:
+        return None
+    if _is_transformation(optimizer):
+        if rate is not None:
+            raise ValueError(
+                "optimizer already has its rate, so learning_rate would be ignored. Drop it, or"
+                " pass the factory: optimizer=optax.adam, learning_rate=1e-3."
+            )
+        return optimizer
+    if callable(optimizer) and rate is not None and _is_transformation(made := optimizer(rate)):
+        return made
+    raise TypeError(
+        "optimizer must be an optax transformation such as optax.adam(1e-3), or a factory such as"
+        f" optax.adam together with learning_rate, but is {optimizer!r}."
+    )
+
+
+def _is_transformation(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def traced_method(
+    optimizer: Any, rate: Any, layout: Layout, params: Leaves, losses: list[Loss], limits: Limits
+) -> TracedMethod:
+    """`losses` has the shapes of each batch that a step can see."""
+    params, value = shapes_of(params), losses[0].objective.outputs.value
+    tracer = _OptimizerTracer(optimizer, rate, layout, params, value)
+
+    def remembered(make: Callable[[], TracedMethod], *more: Tree) -> TracedMethod:
+        if (key := closure_key((optimizer, rate))) is None:
+            return make()
+        leaves, structure = jax.tree.flatten(shapes_of((params, value, more)))
+        context = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
+        shape = jax.tree.structure(layout.trained_tree(params))
+        return _traced_methods.get((key, shape, structure, *leaves, context), make)
+
+    with explaining_trace_errors("The optimizer or its schedule"):
+        method = remembered(lambda: tracer.method({ANY_ROWS: ()}))
+        if not method.updates:
+            needs = {loss.rows.count: (loss, limits) for loss in losses}
+            method = remembered(lambda: tracer.method(needs), needs)
+    return method
+
+
+class _NeedsLoss(Exception):
+    pass
+
+
+class _OptimizerTracer:
+    def __init__(
+        self, optimizer: Any, rate: Any, layout: Layout, params: Leaves, value: Any
+    ) -> None:
+        self.optimizer, self.rate, self.layout = optimizer, rate, layout
+        self.params, self.value = params, value
+
+    def method(self, further: dict[int, tuple[Any, ...]]) -> TracedMethod:
+        """With no updates if the optimizer evaluates the loss and `further` does not supply it."""
+        initial = trace(self._init, self.params)
+        if nodes_where(initial.outputs, lambda node: isinstance(node, optax.LookaheadState)):
+            raise TypeError(
+                "optax.lookahead keeps two sets of parameters, and a run has one. For averaged"
+                " parameters, use optax.contrib.schedule_free."
+            )
+        try:
+            updates = {rows: self._settled(initial.outputs, more) for rows, more in further.items()}
+        except _NeedsLoss:
+            updates = {}
+        return TracedMethod(initial, updates, trace(self._rate, _STEP, initial.outputs))
+
+    def _init(self, params: Leaves) -> Tree:
+        return (
+            () if self.optimizer is None else self.optimizer.init(self.layout.trained_tree(params))
+        )
+
+    def _scheduled(self, step: jax.Array) -> jax.Array:
+        rate = jnp.asarray(self.rate(step) if callable(self.rate) else self.rate)
+        if rate.shape:
+            raise ValueError(
+                f"learning_rate must return a scalar, but returned shape {rate.shape}."
+            )
+        return rate
+
+    def _rate(self, step: jax.Array, state: Tree) -> jax.Array | None:
+        if self.rate is not None:
+            return self._scheduled(step).astype(self.value.dtype)
+        for node in nodes_where(state, lambda node: hasattr(node, "hyperparams")):
+            return node.hyperparams.get("learning_rate")
+        return None
+
+    def _settled(self, state: Tree, more: tuple[Any, ...]) -> Traced:
+        """The update, traced for the dtypes that its state has once it has taken a step."""
+        update = self._first_accepted(state, more)
+        after = update.outputs[1]
+        if jax.tree.flatten(after)[1:] != jax.tree.flatten(state)[1:]:
+            raise ValueError("The optimizer's state changes structure when it steps; it must not.")
+        same = jax.tree.leaves(after) == jax.tree.leaves(state)
+        return update if same else self._first_accepted(after, more)
+
+    def _first_accepted(self, state: Tree, more: tuple[Any, ...]) -> Traced:
+        errors = []
+        for keywords in _KEYWORD_SETS:
+            try:
+                inputs = (self.params, state, self.params, self.value, _STEP, *more)
+                return trace(lambda *inputs, k=keywords: self._update(k, *inputs), *inputs)
+            except (TypeError, ValueError) as error:
+                errors.append(error)
+        raise next((error for error in errors if "keyword" not in str(error)), errors[0])
+
+    def _update(
+        self,
+        keywords: tuple[str, ...],
+        gradient: Leaves,
+        state: Tree,
+        params: Leaves,
+        value: jax.Array,
+        step: jax.Array,
+        loss: Loss | None = None,
+        limits: Limits | None = None,
+    ) -> tuple[Leaves, Tree]:
+        if self.optimizer is None:
+            rate = self._scheduled(step)
+            return [-rate.astype(jnp.finfo(leaf.dtype).dtype) * leaf for leaf in gradient], state
+
+        def value_fn(tree: Tree) -> jax.Array:
+            if loss is None or limits is None:
+                raise _NeedsLoss
+            point = cast_like(jax.tree.leaves(tree), params)
+            point = limits.feasible(point) if limits.is_box else point
+            return (loss.as_function()(point) + limits.penalty(point)).astype(value.dtype)
+
+        as_tree = self.layout.trained_tree
+        offered = {
+            "value": value,
+            "grad": as_tree(gradient),
+            "value_fn": value_fn,
+            "obj_fn": value_fn,
+            "grad_fn": lambda tree, _: optax.tree.conj(jax.grad(value_fn)(tree)),
+        }
+        extras = {name: offered[name] for name in keywords}
+        updates, state = self.optimizer.update(as_tree(gradient), state, as_tree(params), **extras)
+        return cast_like(jax.tree.leaves(updates), params), state

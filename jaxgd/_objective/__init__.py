@@ -1,0 +1,1 @@
+"""The parameters, the traced loss, its constraints and its derivatives."""

@@ -1,0 +1,158 @@
+"""The user's loss on a set of rows: its value, its gradient, and whatever else it returns."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._data.rows import Chunking, Rows, average
+from jaxgd._staging.analysis import profile
+from jaxgd._staging.traced import Traced
+from jaxgd._trees import Leaves, Scalar, Tree, pytree, static, total
+
+ONE_ROW = 0  # stands for the row count of a loss traced for one row, without the row axis
+
+
+def full_precision(platform: str) -> contextlib.AbstractContextManager[Any]:
+    """A GPU's default float32 product keeps three digits, too few to find a minimum with.
+
+    A CPU's keeps them all, and asking for them there picks kernels a third as fast.
+    """
+    return (
+        contextlib.nullcontext() if platform == "cpu" else jax.default_matmul_precision("highest")
+    )
+
+
+class Context(NamedTuple):
+    """What a loss may take besides parameters and rows."""
+
+    key: jax.Array | None
+    step: Scalar
+    state: Tree
+
+
+class Outputs(NamedTuple):
+    value: jax.Array
+    state: Tree
+    aux: Tree
+
+
+@pytree
+class Objective:
+    """The loss, and any hand-derived gradient, traced for each row count they will meet."""
+
+    losses: dict[int, Traced]
+    gradients: dict[int, Traced]
+    weighted: bool = static()  # if so the last data leaf holds weights, scaled to a mean of one
+    chunking: Chunking = static()
+    platform: str = static()
+
+    @property
+    def per_example(self) -> bool:
+        return ONE_ROW in self.losses
+
+    @property
+    def outputs(self) -> Outputs:
+        outputs = next(iter(self.losses.values())).outputs
+        return outputs._replace(value=jax.ShapeDtypeStruct((), outputs.value.dtype))
+
+    def uses(self, *operations: str) -> bool:
+        traces = (*self.losses.values(), *self.gradients.values())
+        return any(profile(t.program).operations.intersection(operations) for t in traces)
+
+    def widest(self, rows: int) -> int:
+        """Elements in the largest intermediate value, in a pass over `rows` rows."""
+        widest = max(profile(traced.program).widest for traced in self.losses.values())
+        return (
+            widest * min(rows, self.chunking.merged().size or rows) if self.per_example else widest
+        )
+
+    def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
+        data = batch[:-1] if self.weighted else batch
+        if self.per_example:
+            key = None if context.key is None else jax.random.split(context.key, _count(batch))
+            each_row = jax.vmap(self.losses[ONE_ROW], (None, 0, Context(0, None, None)))  # type: ignore[arg-type]
+            values, state, aux = each_row(params, data, context._replace(key=key))
+            aux = jax.tree.map(lambda leaf: leaf.mean(0), aux)
+        else:
+            values, state, aux = self.losses[_count(batch)](params, data, context)
+        if self.weighted:
+            values = values * batch[-1].astype(values.dtype)
+        return Outputs(values.mean(), state, aux)
+
+    def mean_and_gradient(
+        self, params: Leaves, batch: Leaves, context: Context
+    ) -> tuple[Outputs, Leaves]:
+        """The gradient is conjugated where complex, so that minus it is always downhill."""
+        if self.gradients:
+            outputs = self.mean(params, batch, context)
+            gradient = self.gradients[_count(batch)](params, batch, context)
+        else:
+            value_first = lambda params: ((out := self.mean(params, batch, context)).value, out)
+            gradient, outputs = jax.grad(value_first, has_aux=True)(params)
+        return outputs, [jnp.conj(leaf) for leaf in gradient]
+
+
+def _count(batch: Leaves) -> int:
+    return batch[0].shape[0] if batch else 1
+
+
+@pytree
+class Loss:
+    """An objective on particular rows: a function of the parameters alone."""
+
+    objective: Objective
+    rows: Rows
+    context: Context
+
+    def outputs(self, params: Leaves) -> Outputs:
+        """Without the model state, which only a step changes."""
+        mean = lambda *batch: self.objective.mean(params, *batch)._replace(state=None)
+        return self.average(mean)
+
+    def outputs_and_gradient(self, params: Leaves) -> tuple[Outputs, Leaves]:
+        def on_chunk(chunk: Leaves, context: Context) -> tuple[Outputs, Leaves]:
+            outputs, gradient = self.objective.mean_and_gradient(params, chunk, context)
+            whole = _count(chunk) == self.rows.count
+            return outputs if whole else outputs._replace(state=None), gradient
+
+        return self.average(on_chunk)
+
+    def average(self, function: Callable[[Leaves, Context], Tree]) -> Tree:
+        def on_chunk(chunk: Leaves, start: Any) -> Tree:
+            key = self.context.key
+            if key is not None and _count(chunk) < self.rows.count:
+                key = jax.random.fold_in(key, start)
+            return function(chunk, self.context._replace(key=key))
+
+        return average(on_chunk, self.rows, self.objective.chunking)
+
+    def as_function(self) -> Callable[[Leaves], jax.Array]:
+        """For optimizers that differentiate the loss themselves: keeps `grad=` and the chunks."""
+        value = jax.custom_jvp(lambda params: self.outputs(params).value)
+
+        @value.defjvp
+        def slope(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[jax.Array, jax.Array]:
+            outputs, gradient = self.outputs_and_gradient(*primals)
+            rise = total([jnp.real(jnp.conj(g) * t) for g, t in zip(gradient, *tangents)])
+            return outputs.value, rise.astype(outputs.value.dtype)
+
+        return value
+
+    def with_objective(self, **changes: Any) -> "Loss":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))
+
+    def in_plain_chunks(self) -> "Loss":
+        """One large chunk for each group of small ones: a little slower, far quicker to compile."""
+        if self.objective.gradients:  # traced for the sizes as they are
+            return self
+        return self.with_objective(chunking=self.objective.chunking.merged())
+
+    def with_trusted_gradient(self) -> "Loss":
+        """Autodiff in place of a hand-derived gradient, wherever it can see through the loss."""
+        plain = self.with_objective(gradients={})
+        opaque = plain.objective.uses("while", "pure_callback", "io_callback", "stop_gradient")
+        return self if opaque else plain

@@ -1,1 +1,0 @@
-"""The pure pieces that the loop is assembled from."""

@@ -1,0 +1,123 @@
+"""Says how a run ended: the cause, then the remedy."""
+
+import dataclasses
+
+from jaxgd._loop.state import MOST_STEPS, Status
+from jaxgd._verdict.diagnosis import Cause, Diagnosis
+
+_UNBOUNDED = "The loss improves without limit. Check its sign, or add a penalty or bounds."
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What a result has to remember of its call in order to explain itself."""
+
+    sign: int
+    exact: bool
+    has_verdict: bool
+    own_method: bool
+    plain_descent: bool
+    default_budget: bool
+    data_names: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    status: Status
+    steps: int
+    got_worse: bool
+    diagnosis: Diagnosis
+    param_names: list[str]
+    notes: Notes
+
+
+def message(ending: Ending) -> str:
+    steps = f"{ending.steps:,} step{'s' * (ending.steps != 1)}"
+    optimum = "minimum" if ending.notes.sign > 0 else "maximum"
+    match ending.status:
+        case Status.CONVERGED:
+            return f"Converged to a {optimum} after {steps}."
+        case Status.STOPPED:
+            return f"Stopped after {steps} by a stop rule, early stopping or a callback."
+        case Status.BUDGET:
+            return f"The budget ran out after {steps}. {_about_budget(ending, optimum)}"
+        case Status.STALLED:
+            why = _about_stall(ending, optimum)
+            return f"Stalled after {steps} at a point not shown to be a {optimum}. {why}"
+        case _:
+            return f"Diverged after {steps}. {_about_divergence(ending)}"
+
+
+def _about_budget(ending: Ending, optimum: str) -> str:
+    notes = ending.notes
+    if ending.steps == MOST_STEPS:
+        return "That is the most that one run can take: start another from these parameters."
+    if ending.got_worse:
+        return "The loss ended worse than it began: lower the learning rate."
+    if not notes.exact:
+        return "That is how a stochastic run usually ends. For more, raise epochs or pass resume=."
+    if not notes.has_verdict:
+        return "Convergence was not tested."
+    remedy = f"No {optimum} was confirmed: raise epochs or max_steps, or pass resume="
+    if notes.own_method:
+        return f"{remedy}. If the parameters keep growing, there may be no {optimum}."
+    return f"{remedy}, or leave out learning_rate and optimizer so that jaxgd chooses."
+
+
+def _about_stall(ending: Ending, optimum: str) -> str:
+    match ending.diagnosis.cause:
+        case Cause.WRONG_GRADIENT:
+            name = ending.param_names[ending.diagnosis.leaf]
+            return f"grad disagrees with autodiff at {name}: see jaxgd.diagnostics.check_gradient."
+        case Cause.UNBOUNDED:
+            return _UNBOUNDED
+        case Cause.FLAT:
+            return (
+                "The loss is flat here: start where it is not saturated, or add a penalty if it has"
+                f" no {optimum}, as with separable classes."
+            )
+        case _:
+            return (
+                "The loss may have a kink (smooth it, or use Constraints(l1=...)), may have no"
+                f" {optimum} (add a penalty), or may need more precision (turn on jax_enable_x64)."
+            )
+
+
+def _about_divergence(ending: Ending) -> str:
+    cause, leaf, row, rate = ending.diagnosis
+    kept = "The result holds the best point seen."
+    match cause:
+        case Cause.START:
+            return f"The start is not finite at {ending.param_names[leaf]}. Give finite values."
+        case Cause.DATA:
+            name = ending.notes.data_names[leaf]
+            return f"Row {row} of {name} holds NaN or infinity. Drop that row or fill it in."
+        case Cause.LOSS_AT_START:
+            return (
+                "The loss is not finite at the start. Start inside its domain, and check any log,"
+                " sqrt or division."
+            )
+        case Cause.GRADIENT_AT_START:
+            return (
+                f"The gradient for {ending.param_names[leaf]} is not finite at the start, as that"
+                " of a norm or sqrt is at zero. Start elsewhere, or add a small constant under"
+                " the root."
+            )
+        case Cause.UNBOUNDED:
+            return f"{_UNBOUNDED} {kept}"
+        case Cause.RATE if not ending.notes.own_method:
+            whose = (
+                "learning_rate"
+                if ending.notes.plain_descent
+                else "plain descent with learning_rate"
+            )
+            stable = f": near the best point, {whose}={rate:.2g} would be stable" if rate else ""
+            return (
+                f"The steps are too large{stable}. Lower the learning rate, scale the features to"
+                f" similar ranges, or leave the rate out so that jaxgd chooses. {kept}"
+            )
+        case _:
+            return (
+                "The run blew up or stopped being finite. Check the start, the data and the step"
+                f" size. {kept}"
+            )

@@ -1,0 +1,60 @@
+"""What a sweep returns."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._loop.state import Status
+from jaxgd._optional import require
+from jaxgd._result.result import Result
+
+
+@jax.tree_util.register_pytree_node_class
+class SweepResult(Result):
+    """A [`Result`][jaxgd.Result] whose arrays have a leading run axis; `result[i]` is one run."""
+
+    settings: dict[str, Any]
+    """The value that each run had for each thing that was varied."""
+
+    def tree_flatten(self) -> Any:
+        return (self._record, self.settings), self._notes
+
+    @classmethod
+    def tree_unflatten(cls, notes: Any, children: Any) -> "SweepResult":
+        result = cls(children[0], notes)
+        result.settings = children[1]
+        return result
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def __getitem__(self, run: int) -> Result:
+        run = range(len(self))[run]
+        return Result(jax.tree.map(lambda leaf: leaf[run], self._record), self._notes)
+
+    @property
+    def best_index(self) -> int:
+        """The run with the best validation loss if there is one, else the best loss."""
+        scores = np.asarray(self._record.outcome.loss)
+        if (validation := self.history.validation_loss) is not None:
+            scores = np.fmin.reduce(self._notes.sign * validation, -1, initial=np.inf)
+        return int(np.lexsort((scores, self.status == Status.DIVERGED))[0])
+
+    @property
+    def best(self) -> Result:
+        """That run. One that diverged is chosen only if all did."""
+        return self[self.best_index]
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame of each run's settings, loss, steps and status."""
+        outcomes = {
+            "loss": np.asarray(self.loss),
+            "steps": self.steps,
+            "status": [Status(code).name for code in self.status],
+        }
+        return (
+            require("pandas", "pandas", "pandas")
+            .DataFrame(self.settings | outcomes)
+            .rename_axis("run")
+        )

@@ -1,0 +1,166 @@
+"""Runs the user's Python at exact step counts."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd import _checks as checks
+from jaxgd._data.dataset import read_data
+from jaxgd._data.rows import Resident
+from jaxgd._loop.state import RUNNING, Problem, State, Status
+from jaxgd._methods.averaged_adam import AdaptiveState
+from jaxgd._objective.params import to_trained
+from jaxgd._options import Callback
+from jaxgd._result.history import History, read_history
+from jaxgd._run.begin import carry_on
+from jaxgd._run.driver import Hook, Run
+from jaxgd._staging.cache import compiled
+from jaxgd._trees import Tree, alike, cast_like
+
+
+class Snapshot:
+    """A paused run, as a callback sees it. It is valid only during the call."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def step(self) -> int:
+        """Steps taken."""
+        return int(self._run.state.clock.step)
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed."""
+        return int(self._run.state.clock.epoch)
+
+    @property
+    def params(self) -> Tree:
+        """The current parameters."""
+        return self._run.prepared.layout.restore(self._run.problem.reported(self._run.state))
+
+    @property
+    def state(self) -> Tree:
+        """The model state."""
+        return self._run.state.model
+
+    @property
+    def optimizer_state(self) -> Tree:
+        """The optimizer's state."""
+        return self._run.state.optimizer
+
+    @property
+    def loss(self) -> float:
+        """The loss at `params`, which takes a pass over the data; `history.loss[-1]` is free."""
+        return self._run.problem.settings.sign * float(_loss(self._run.problem, self._run.state))
+
+    @property
+    def history(self) -> History:
+        """The history so far."""
+        run, sign = self._run, self._run.problem.settings.sign
+        return read_history(
+            run.state.history, run.state.recorded, run.prepared.layout, sign, run.recorded_metrics()
+        )
+
+    def record(self, **metrics: Any) -> None:
+        """Add numbers to `history.metrics`."""
+        for name, value in metrics.items():
+            steps, values = self._run.metrics.setdefault(name, ([], []))
+            value = np.array(value)
+            if value.dtype.kind not in "biufc" or (values and value.shape != np.shape(values[0])):
+                raise ValueError(
+                    f"The metric {name!r} must be numbers of one shape, but is {value!r}."
+                )
+            steps.append(self.step)
+            values.append(value)
+
+    def stop(self) -> None:
+        """End the run, with the status `STOPPED`."""
+        if self._run.state.status == RUNNING:
+            self._run.state = self._run.state._replace(status=np.int32(Status.STOPPED))
+
+    def replace(
+        self,
+        *,
+        params: Tree = None,
+        data: Any = None,
+        state: Tree = None,
+        optimizer_state: Tree = None,
+    ) -> None:
+        """Go on with other values of the same shapes."""
+        run, layout = self._run, self._run.prepared.layout
+        new = run.state
+        if params is not None:
+            leaves = list(map(to_trained, layout.pick(params), layout.trained))
+            new = new._replace(params=_fitted("params", leaves, new.params))
+            if isinstance(new.optimizer, AdaptiveState):
+                new = new._replace(optimizer=new.optimizer._replace(average=new.params))
+        if state is not None:
+            new = new._replace(model=_fitted("state", state, new.model))
+        if optimizer_state is not None:
+            new = new._replace(optimizer=_fitted("optimizer_state", optimizer_state, new.optimizer))
+        if data is not None:
+            run.problem = dataclasses.replace(run.problem, rows=self._rows(data))
+        # A verdict on the old values says nothing about the new ones.
+        status = Status.STOPPED if new.status == Status.STOPPED else RUNNING
+        run.state = carry_on(run.problem, new, new._replace(status=np.int32(RUNNING)))._replace(
+            status=np.int32(status)
+        )
+
+    def _rows(self, data: Any) -> Resident:
+        old, problem = self._run.problem.rows, self._run.problem
+        if not isinstance(old, Resident):
+            raise ValueError("Data on disk or from a loader cannot be replaced.")
+        kept = len(old.leaves) - problem.objective.weighted
+        leaves = _fitted("data", read_data(data).leaves, old.leaves[:kept])
+        placed = self._run.prepared.placement.put_rows(leaves, problem.batching.is_full)
+        return dataclasses.replace(old, leaves=placed + old.leaves[kept:])
+
+
+def _fitted(name: str, new: Tree, old: Tree) -> Tree:
+    if not alike(new, old, jnp.shape):
+        found, expected = (jax.tree.map(jnp.shape, tree) for tree in (new, old))
+        raise ValueError(f"The new {name} has shapes {found}, but must keep {expected}.")
+    for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)):
+        if jnp.issubdtype(b.dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(a), jnp.inexact):
+            raise ValueError(f"The new {name} has floats where the old had integers ({b.dtype}).")
+    return cast_like(new, old)
+
+
+@compiled
+def _loss(problem: Problem, state: State) -> jax.Array:
+    return problem.measure(state, problem.reported(state))
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    checked = []
+    for item in checks.as_list(callbacks):
+        item = item if isinstance(item, Callback) else Callback(item)
+        steps = checks.whole_number("A callback's steps", item.steps)
+        epochs = checks.whole_number("A callback's epochs", item.epochs)
+        if steps and epochs:
+            raise ValueError("A callback runs every so many steps or epochs, but was given both.")
+        function = checks.function("A callback", item.function)
+        checked.append(Callback(function, steps=steps, epochs=None if steps else epochs or 1))
+    return checked
+
+
+class Calling(Hook):
+    def __init__(self, callback: Callback) -> None:
+        self._callback, self._due = callback, 0
+
+    def next_stop(self, run: Run) -> int:
+        (step, epoch, batch), callback = map(int, run.clock), self._callback
+        if callback.steps:
+            self._due = step + callback.steps - step % callback.steps
+        elif callback.epochs:
+            epochs = callback.epochs - epoch % callback.epochs
+            self._due = step - batch + epochs * run.problem.batching.steps
+        return self._due
+
+    def after_segment(self, run: Run) -> None:
+        if int(run.state.clock.step) == self._due and run.state.status != Status.DIVERGED:
+            self._callback.function(Snapshot(run))

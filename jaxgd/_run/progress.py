@@ -1,0 +1,37 @@
+"""The progress bar."""
+
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from jaxgd._run.driver import Hook, Run
+
+_DELAY_SECONDS = 1.0
+
+
+def is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+class Progress(Hook):
+    def __init__(self, at_once: bool) -> None:
+        self._due = time.perf_counter() + (0 if at_once else _DELAY_SECONDS)
+        self._bar: Any = None
+
+    def after_segment(self, run: Run) -> None:
+        if time.perf_counter() < self._due:
+            return
+        step = run.clock.step
+        if self._bar is None:
+            from tqdm.auto import tqdm  # slow to import, and most runs end before they need it
+
+            self._bar = tqdm(total=run.end, initial=step, unit="step", unit_scale=True)
+        if np.isfinite(loss := float(run.state.watch.previous)):
+            self._bar.set_postfix(loss=f"{run.problem.settings.sign * loss:.6g}", refresh=False)
+        self._bar.update(step - self._bar.n)
+
+    def __exit__(self, *error: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()

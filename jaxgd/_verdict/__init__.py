@@ -1,0 +1,1 @@
+"""Whether a point is a minimum, whether a run has diverged, and why."""
