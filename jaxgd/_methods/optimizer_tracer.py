@@ -1,5 +1,6 @@
 """Turns `learning_rate` and `optimizer` into the method that the loop steps with."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,8 @@ from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
 from jaxgd._options import by_epoch
 from jaxgd._staging.cache import RecentlyUsed
-from jaxgd._staging.keys import closure_key
+from jaxgd._staging.derivatives import Derivative
+from jaxgd._staging.keys import closure_key, trace_context
 from jaxgd._staging.traced import Traced, trace
 from jaxgd._trees import Leaves, Tree, cast_like, is_traced, nodes_where, shapes_of
 
@@ -30,6 +32,7 @@ _KEYWORD_SETS = (
     (),
 )
 _STEP = jax.ShapeDtypeStruct((), jnp.int32)
+_trace = functools.partial(trace, derivative=Derivative.NONE)
 _traced_methods: RecentlyUsed[TracedMethod] = RecentlyUsed(64)
 
 
@@ -91,7 +94,7 @@ def traced_method(
         if (key := closure_key((optimizer, rate))) is None:
             return make()
         leaves, structure = jax.tree.flatten(shapes_of((params, value, more)))
-        context = (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision)
+        context = trace_context()
         shape = jax.tree.structure(layout.trained_tree(params))
         return _traced_methods.get((key, shape, structure, *leaves, context), make)
 
@@ -116,7 +119,7 @@ class _OptimizerTracer:
 
     def method(self, further: dict[int, tuple[Any, ...]]) -> TracedMethod:
         """With no updates if the optimizer evaluates the loss and `further` does not supply it."""
-        initial = trace(self._init, self.params)
+        initial = _trace(self._init, self.params)
         if nodes_where(initial.outputs, lambda node: isinstance(node, optax.LookaheadState)):
             raise TypeError(
                 "optax.lookahead keeps two sets of parameters, and a run has one. For averaged"
@@ -126,7 +129,7 @@ class _OptimizerTracer:
             updates = {rows: self._settled(initial.outputs, more) for rows, more in further.items()}
         except _NeedsLoss:
             updates = {}
-        return TracedMethod(initial, updates, trace(self._rate, _STEP, initial.outputs))
+        return TracedMethod(initial, updates, _trace(self._rate, _STEP, initial.outputs))
 
     def _init(self, params: Leaves) -> Tree:
         return (
@@ -162,7 +165,7 @@ class _OptimizerTracer:
         for keywords in _KEYWORD_SETS:
             try:
                 inputs = (self.params, state, self.params, self.value, _STEP, *more)
-                return trace(lambda *inputs, k=keywords: self._update(k, *inputs), *inputs)
+                return _trace(lambda *inputs, k=keywords: self._update(k, *inputs), *inputs)
             except (TypeError, ValueError) as error:
                 errors.append(error)
         raise next((error for error in errors if "keyword" not in str(error)), errors[0])

@@ -11,6 +11,7 @@ from jaxgd._objective.layout import Layout, Trained
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.params import per_leaf
 from jaxgd._options import Constraints
+from jaxgd._staging.derivatives import Derivative
 from jaxgd._staging.traced import FORMULA_CONSTANTS, Traced, trace
 from jaxgd._trees import Leaves, Tree, is_traced
 
@@ -72,7 +73,9 @@ def _mapped(constraints: Constraints, layout: Layout, params: Leaves) -> Limits:
             return moved
 
         with checks.explaining_trace_errors(name):
-            return trace(on_leaves, params, *more, keep=FORMULA_CONSTANTS)
+            return trace(
+                on_leaves, params, *more, keep=FORMULA_CONSTANTS, derivative=Derivative.JVP
+            )
 
     rate = jax.ShapeDtypeStruct((), jnp.result_type(float))
     if constraints.project is not None:

@@ -94,13 +94,13 @@ class Landscape:
                 )
 
             def times(vector: jax.Array) -> jax.Array:
-                if objective.uses("custom_vjp_call", "pure_callback", "io_callback"):
+                if objective.uses("has_custom_vjp", "has_callback"):
                     return self._by_differences(gradient, x, vector)
                 return jax.jvp(gradient, (x,), (vector,))[1]
 
             if vectors.ndim == 1:
                 return times(vectors)
-            if objective.uses("pure_callback", "io_callback"):
+            if objective.uses("has_callback"):
                 return jax.lax.map(times, vectors)
             if at_once >= len(vectors):
                 return jax.vmap(times)(vectors)

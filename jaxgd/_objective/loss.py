@@ -59,9 +59,9 @@ class Objective:
         outputs = next(iter(self.losses.values())).outputs
         return outputs._replace(value=jax.ShapeDtypeStruct((), outputs.value.dtype))
 
-    def uses(self, *operations: str) -> bool:
+    def uses(self, *traits: str) -> bool:
         traces = (*self.losses.values(), *self.gradients.values())
-        return any(profile(t.program).operations.intersection(operations) for t in traces)
+        return any(getattr(profile(t.program), trait) for t in traces for trait in traits)
 
     def widest(self, rows: int) -> int:
         """Elements in the largest intermediate value, in a pass over `rows` rows."""
@@ -154,5 +154,5 @@ class Loss:
     def with_trusted_gradient(self) -> "Loss":
         """Autodiff in place of a hand-derived gradient, wherever it can see through the loss."""
         plain = self.with_objective(gradients={})
-        opaque = plain.objective.uses("while", "pure_callback", "io_callback", "stop_gradient")
+        opaque = plain.objective.uses("has_while", "has_callback", "has_stop_gradient")
         return self if opaque else plain

@@ -1,54 +1,49 @@
-"""What can be read off a traced function: its operations, its cost, and a classic mistake."""
+"""What can be read off a traced function: its traits, its cost, and a classic mistake."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal
 
+from jaxgd._staging import primitives
+from jaxgd._staging.primitives import shape
 from jaxgd._staging.traced import Program
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
-def shape(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
-
-
 class Profile(NamedTuple):
-    operations: frozenset[str]
     flops: int
     widest: int  # elements in the largest intermediate value
+    equations: int  # nested ones included
+    has_callback: bool  # code outside XLA, which can raise in the middle of a program
+    has_custom_vjp: bool  # a rule for reverse mode only
+    has_while: bool  # a loop of unknown length
+    has_stop_gradient: bool
 
 
 @functools.lru_cache(128)
 def profile(program: Program) -> Profile:
-    eqns = list(equations(program.jaxpr))
-    widest = max((math.prod(shape(var)) for eqn in eqns for var in eqn.outvars), default=1)
-    return Profile(frozenset(eqn.primitive.name for eqn in eqns), _flops(program.jaxpr), widest)
+    eqns = list(primitives.equations(program.jaxpr))
+    return Profile(
+        flops=_flops(program.jaxpr),
+        widest=max((math.prod(shape(var)) for eqn in eqns for var in eqn.outvars), default=1),
+        equations=len(eqns),
+        has_callback=any(map(primitives.is_callback, eqns)),
+        has_custom_vjp=any(map(primitives.is_custom_vjp, eqns)),
+        has_while=any(map(primitives.is_while, eqns)),
+        has_stop_gradient=any(map(primitives.is_stop_gradient, eqns)),
+    )
 
 
 def _flops(jaxpr: Jaxpr) -> int:
     count = 0
     for eqn in jaxpr.eqns:
-        produced = sum(math.prod(shape(var)) for var in eqn.outvars)
-        if inner := list(jaxprs_in_params(eqn.params)):
-            count += eqn.params.get("length", 1) * sum(map(_flops, inner))
-        elif eqn.primitive.name == "dot_general":
-            (contracted, _), _ = eqn.params["dimension_numbers"]
-            count += 2 * produced * math.prod(shape(eqn.invars[0])[axis] for axis in contracted)
-        elif eqn.primitive.name == "conv_general_dilated":
-            kernel = shape(eqn.invars[1])
-            channels = kernel[eqn.params["dimension_numbers"].rhs_spec[0]]
-            count += 2 * produced * math.prod(kernel) // channels
+        if inner := list(primitives.inner_jaxprs(eqn)):
+            count += primitives.repeats(eqn) * sum(map(_flops, inner))
         else:
-            count += produced
+            produced = sum(math.prod(shape(var)) for var in eqn.outvars)
+            count += produced * primitives.flops_per_element(eqn)
     return count
 
 
@@ -69,7 +64,8 @@ def _crosses(jaxpr: Jaxpr, rows: int, is_predicted: Sequence[bool]) -> bool:
         flags = [not isinstance(var, Literal) and var in predicted for var in eqn.invars]
         if any(flags):
             predicted.update(eqn.outvars)
-        if eqn.primitive.name == "jit" and _crosses(eqn.params["jaxpr"].jaxpr, rows, flags):
+        body = primitives.jit_body(eqn)
+        if body is not None and _crosses(body.jaxpr, rows, flags):
             return True
         # Deliberate pairwise terms set predictions against predictions, or data against data.
         if (

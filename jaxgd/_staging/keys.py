@@ -4,61 +4,115 @@ Whatever a key cannot account for makes it unequal to every other, so the cache 
 """
 
 import functools
-import hashlib
 import types
 import weakref
 from collections.abc import Hashable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxgd._trees import is_key
+from jaxgd._staging import primitives
+from jaxgd._staging.derivatives import inner_derivative
+from jaxgd._staging.values import Identity, Key, Reader, Unreadable, array_key
 
-_JAX, _OPTAX = (str(Path(library.__file__ or "").parent / "_")[:-1] for library in (jax, optax))
-_IMPLICIT_RULE = str(Path(__file__).parents[1] / "_run" / "implicit.py")
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-_DERIVATIVE_ORDER = 2  # the verdict takes Hessian-vector products, and nothing goes higher
-_known_jaxprs: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
-
-
-class Key:
-    """A nested tuple, hashed once."""
-
-    def __init__(self, *parts: Hashable) -> None:
-        self.parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Key) and self.parts == other.parts)
+# Their derivative rules and optimizers are recognised without being traced.
+_TRUSTED = frozenset({"jax", "optax", "jaxgd"})
+# These put closures and objects of their own among an equation's parameters.
+_LIBRARIES = _TRUSTED | {"equinox", "lineax", "diffrax", "optimistix"}
 
 
-def array_key(value: Any) -> Hashable:
-    if isinstance(value, jax.core.Tracer):
-        return object()
-    array = np.ascontiguousarray(jax.random.key_data(value) if is_key(value) else value)
-    return array.dtype, array.shape, hashlib.sha1(array.reshape(-1).view(np.uint8)).digest()
+class JaxprKey(NamedTuple):
+    key: Hashable
+    omits_rules: bool  # if so, equal keys promise equal values but not equal derivatives
 
 
-def jaxpr_key(jaxpr: Jaxpr) -> Hashable:
-    return _Walk(_DERIVATIVE_ORDER).jaxpr(jaxpr)
+_known_jaxprs: weakref.WeakKeyDictionary[Jaxpr, JaxprKey] = weakref.WeakKeyDictionary()
+
+
+def jaxpr_key(jaxpr: Jaxpr | ClosedJaxpr) -> JaxprKey:
+    walk = _Walk()
+    try:
+        return JaxprKey(walk.jaxpr(jaxpr), walk.omits_rules)
+    except (Unreadable, RecursionError):
+        return JaxprKey(object(), omits_rules=False)
+
+
+def rule_holders(jaxpr: Jaxpr) -> Hashable | None:
+    """The identities of the inner `jit`s, if they hold every rule that a key omits; else None."""
+    walk, bodies = _Walk(), []
+    for eqn in jaxpr.eqns:
+        if (body := primitives.jit_body(eqn)) is not None:
+            bodies.append(weakref.ref(body))
+        else:
+            walk.params(eqn)
+        if walk.omits_rules:
+            return None
+    return tuple(bodies)
+
+
+def closure_key(value: Any) -> Hashable | None:
+    """A key for an optimizer or a rule made of trusted functions and plain values; otherwise None.
+
+    It saves tracing, which takes longer than a short run when there are many leaves.
+    """
+
+    def jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Hashable:
+        key, omits_rules = jaxpr_key(jaxpr)
+        return _refuse(jaxpr) if omits_rules else key
+
+    def other(value: Any) -> Hashable:
+        return reader.key(_bound_parts(value))
+
+    reader = Reader(_TRUSTED, jaxpr, other)
+    try:
+        return Key(reader.key(value))
+    except (Unreadable, RecursionError):
+        return None
+
+
+def trace_context() -> Hashable:
+    """Equal only while the settings that affect tracing are the same."""
+    # JAX's own cache knows of meshes and other contexts, but overlooks a few options.
+    return _fresh_token.eval_shape(), repr(jax.config.values)
+
+
+@jax.tree_util.register_static
+class _Token:
+    pass
+
+
+_fresh_token = jax.jit(lambda: _Token())
 
 
 class _Walk:
-    def __init__(self, order: int) -> None:
-        self.order = order
-        self.mutable_parts = 0
+    """Keys one jaxpr, and notes what it meets there."""
 
-    def jaxpr(self, jaxpr: Jaxpr) -> Hashable:
-        if (known := _known_jaxprs.get(jaxpr)) is not None:
-            return known
-        mutable_before = self.mutable_parts
+    def __init__(self) -> None:
+        self.omits_rules = False
+        self.holds_arrays = False  # which can change in place, so the key is not remembered
+        self._evaluated = Reader(_LIBRARIES, self.jaxpr, self._other)
+        self._differentiated = Reader(_LIBRARIES, self._with_derivative, self._other)
+        self._at_run_time = Reader(_LIBRARIES, self.jaxpr, _by_identity)
+
+    def jaxpr(self, jaxpr: Jaxpr | ClosedJaxpr) -> Hashable:
+        if not isinstance(jaxpr, ClosedJaxpr):
+            return self._open(jaxpr)
+        return self._open(jaxpr.jaxpr), *map(self._evaluated.key, jaxpr.consts)
+
+    def _open(self, jaxpr: Jaxpr) -> Hashable:
+        if (known := _known_jaxprs.get(jaxpr)) is None:
+            outer = self.omits_rules, self.holds_arrays
+            self.omits_rules = self.holds_arrays = False
+            known = JaxprKey(self._body(jaxpr), self.omits_rules)
+            if not self.holds_arrays:
+                _known_jaxprs[jaxpr] = known
+            self.omits_rules, self.holds_arrays = outer[0], outer[1] or self.holds_arrays
+        self.omits_rules |= known.omits_rules
+        return known.key
+
+    def _body(self, jaxpr: Jaxpr) -> Key:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         numbers = {var: number for number, var in enumerate(inputs)}
 
@@ -69,97 +123,55 @@ class _Walk:
 
         parts: list[Hashable] = [tuple(var.aval for var in inputs)]
         for eqn in jaxpr.eqns:
-            parts.append((eqn.primitive, eqn.ctx, self._params(eqn), *map(atom, eqn.invars)))
+            parts.append((eqn.primitive, eqn.ctx, self.params(eqn), *map(atom, eqn.invars)))
             for var in eqn.outvars:
                 numbers[var] = len(numbers)
-        key = Key(*parts, *map(atom, jaxpr.outvars))
-        if self.mutable_parts == mutable_before:
-            _known_jaxprs[jaxpr] = key
+        return Key(*parts, *map(atom, jaxpr.outvars))
+
+    def params(self, eqn: JaxprEqn) -> Hashable:
+        name, params = primitives.operation(eqn)
+        reader = self._evaluated if name in primitives.EVALUATORS else self._differentiated
+        jvp_rule, by_identity = primitives.JVP_RULES.get(name), primitives.BY_IDENTITY.get(name)
+        other_rules = primitives.OTHER_RULES.get(name, ())
+        parts: list[Hashable] = []
+        for label, value in params.items():
+            if label == jvp_rule or label in other_rules:
+                key = closure_key(value) if label == jvp_rule else None
+                self.omits_rules |= key is None
+            else:
+                key = (self._at_run_time if label == by_identity else reader).key(value)
+            parts += label, key
+        return tuple(parts)
+
+    def _with_derivative(self, jaxpr: Jaxpr | ClosedJaxpr) -> Hashable:
+        inner = _Walk()
+        key = inner.jaxpr(jaxpr)
+        if inner.omits_rules:
+            key = key, inner.jaxpr(inner_derivative(jaxpr) or _refuse(jaxpr))
+        self.omits_rules |= inner.omits_rules
+        self.holds_arrays |= inner.holds_arrays or inner.omits_rules
         return key
 
-    def _params(self, eqn: JaxprEqn) -> Hashable:
-        if eqn.primitive.name not in _CUSTOM_DERIVATIVES:
-            return tuple((name, self._value(value)) for name, value in eqn.params.items())
-        primal = self._value(eqn.params["call_jaxpr"])
-        if rule := _library_rule(eqn):
-            return primal, rule
-        # A user's rule is Python that has not run yet, so run it.
-        self.mutable_parts += 1
-        return primal, self.order and _Walk(self.order - 1)._value(_derivative(eqn))
-
-    def _value(self, value: Any) -> Hashable:
-        if isinstance(value, ClosedJaxpr):
-            self.mutable_parts += len(value.consts)
-            return self.jaxpr(value.jaxpr), *map(array_key, value.consts)
-        if isinstance(value, Jaxpr):
-            return self.jaxpr(value)
-        if isinstance(value, tuple | list):
-            return tuple(map(self._value, value))
+    def _other(self, value: Any) -> Hashable:
         if isinstance(value, np.ndarray | jax.Array):
+            self.holds_arrays |= isinstance(value, np.ndarray)
             return array_key(value)
-        try:
-            hash(value)
-        except TypeError:
-            return object()
-        return value
+        return self._differentiated.key(_bound_parts(value))
 
 
-def _library_rule(eqn: JaxprEqn) -> str | None:
-    """Where the derivative rule is defined, if JAX or optax wrote it and so it cannot change."""
-
-    def source(function: Any) -> str:
-        return getattr(getattr(function, "debug_info", None), "func_src_info", "")
-
-    primal, rule = source(eqn.params["call_jaxpr"].jaxpr), source(eqn.params.get("jvp_jaxpr_fun"))
-    if _IMPLICIT_RULE in rule:  # of a nested fit, whose every input shows in its primal
-        return rule
-    if "custom_derivatives.py" in rule:  # `defjvps` hides its author
-        rule = primal if primal.startswith("relu") else ""
-    return rule if all(_JAX in place or _OPTAX in place for place in (primal, rule)) else None
+def _by_identity(value: Any) -> Hashable:
+    # Each `thing.method` is a new object, which compares by the identity of `thing`.
+    is_method = isinstance(value, types.MethodType | types.BuiltinMethodType)
+    return value if is_method else Identity(value)
 
 
-def _derivative(eqn: JaxprEqn) -> Any:
-    def pull_back(*inputs: Any) -> Any:
-        call = functools.partial(eqn.primitive.bind, **eqn.primitive.get_bind_params(eqn.params))
-        fixed = eqn.params["num_consts"]
-        outputs, vjp = jax.vjp(lambda *free: call(*inputs[:fixed], *free), *inputs[fixed:])
-        # The outputs stand in for cotangents: all that matters is that they are not constants.
-        cotangents = [
-            out if jnp.issubdtype(out.dtype, jnp.inexact) else np.zeros(out.shape, jax.float0)
-            for out in outputs
-        ]
-        return outputs, vjp(cotangents)
-
-    shapes = [var.aval for var in eqn.invars]
-    try:
-        return jax.make_jaxpr(pull_back)(*shapes)
-    except Exception:
-        return object()
+def _bound_parts(value: Any) -> tuple[Any, ...]:
+    if type(value) in (functools.partial, jax.tree_util.Partial):
+        return "partial", value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return "method", value.__func__, value.__self__
+    _refuse(value)
 
 
-def closure_key(value: Any) -> Hashable | None:
-    """A key for an optimizer made of optax's own functions and plain numbers; otherwise None.
-
-    It saves tracing the update, which takes longer than a short run when there are many leaves.
-    """
-    seen: dict[int, int] = {}
-
-    def walk(item: Any) -> Any:
-        if item is None or isinstance(item, bool | int | float | str | np.generic | np.dtype):
-            return type(item), repr(item)
-        if isinstance(item, tuple | list):
-            return type(item), *map(walk, item)
-        if isinstance(item, dict):
-            return dict, *map(walk, item.items())
-        if isinstance(item, types.FunctionType) and item.__code__.co_filename.startswith(_OPTAX):
-            if id(item) in seen:
-                return seen[id(item)]
-            seen[id(item)] = len(seen)
-            cells = [cell.cell_contents for cell in item.__closure__ or ()]
-            return item.__code__, walk((cells, item.__defaults__, item.__kwdefaults__))
-        raise LookupError
-
-    try:
-        return Key(walk(value))
-    except (LookupError, ValueError):  # ValueError: a closure cell that was never filled
-        return None
+def _refuse(value: object) -> NoReturn:
+    raise Unreadable(type(value))

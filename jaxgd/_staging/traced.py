@@ -2,27 +2,34 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxgd._staging.keys import Key, jaxpr_key
+from jaxgd._staging import primitives
+from jaxgd._staging.cache import RecentlyUsed
+from jaxgd._staging.derivatives import Derivative, Flat, run_derivative
+from jaxgd._staging.keys import jaxpr_key, rule_holders, trace_context
+from jaxgd._staging.values import Key, Keyed
 from jaxgd._trees import Leaves, Tree, pytree, shapes_of, static
 
 # Numbers that are part of a formula more often than a setting, and that XLA simplifies away.
 FORMULA_CONSTANTS = (0.0, 1.0, -1.0, 2.0, 0.5, np.inf, -np.inf)
 _SHARE_SCALARS_FROM = 256
+_rules: RecentlyUsed[Hashable] = RecentlyUsed(32)
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class Program(Keyed):
     key: Hashable
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
     outputs: Tree = dataclasses.field(compare=False, repr=False)
+    evaluate: Flat = dataclasses.field(compare=False, repr=False)
 
 
 @pytree
@@ -37,9 +44,9 @@ class Traced:
             for vector in self.scalars
             for index in range(len(vector))
         ]
-        inputs = (*self.arrays, *scalars, *jax.tree.leaves(args))
-        outputs = jax.core.eval_jaxpr(self.program.jaxpr, [], *inputs)
-        return jax.tree.unflatten(jax.tree.structure(self.outputs), map(jnp.asarray, outputs))
+        outputs = self.program.evaluate(*self.arrays, *scalars, *jax.tree.leaves(args))
+        arrays = (leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), arrays)
 
     @property
     def outputs(self) -> Tree:
@@ -47,21 +54,69 @@ class Traced:
         return self.program.outputs
 
 
-def trace(function: Callable[..., Tree], *args: Tree, keep: Sequence[float] = (0.0,)) -> Traced:
-    """Run `function` once on the shapes of `args`. Numbers in `keep` stay in the program."""
+def trace(
+    function: Callable[..., Tree],
+    *args: Tree,
+    keep: Sequence[float] = (0.0,),
+    derivative: Derivative = Derivative.VJP,
+) -> Traced:
+    """Run `function` once on the shapes of `args`. Numbers in `keep` stay in the program.
+
+    Equal programs have equal values, and equal derivatives of the kind that `derivative` names.
+    """
     # A fresh wrapper, or JAX would answer from its own cache and miss a changed variable.
     closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shapes_of(args))
     lifter = _Lifter(keep)
-    results = lifter.inline(closed, closed.jaxpr.invars)
+    results = lifter.inline(closed, closed.jaxpr.invars, rename=False)
     scalars = [lifter.scalars[dtype] for dtype in sorted(lifter.scalars, key=str)]
-    inputs = [*lifter.arrays, *(var for group in scalars for var in group), *closed.jaxpr.invars]
+    captured = [*lifter.arrays, *(var for group in scalars for var in group)]
+    inputs = [*captured, *closed.jaxpr.invars]
     jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs, eqns=lifter.eqns, outvars=results)
-    key = Key(jaxpr_key(jaxpr), jax.tree.structure(outputs), tuple(map(len, scalars)))
+    if any(map(_is_ref, lifter.arrays)):
+        jaxpr = _with_values_for_refs(jaxpr)
+
+    evaluate: Flat = lambda *inputs: jax.core.eval_jaxpr(jaxpr, [], *inputs)
+    key, omits_rules = jaxpr_key(jaxpr)
+    if omits_rules and derivative is not Derivative.NONE:
+        evaluate = jax.jit(evaluate)  # so that JAX keeps the derivative, for the run to reuse
+        first = range(len(captured), len(captured) + len(jax.tree.leaves(args[:1])))
+
+        def rules() -> Hashable:
+            traced = run_derivative(evaluate, jaxpr, first, derivative)
+            return object() if traced is None else jaxpr_key(traced).key
+
+        # JAX keeps a `jit`'s trace, and with it the rules, so the same one needs no second look.
+        holders = rule_holders(closed.jaxpr)
+        use = (first, derivative, primitives.may_be_differentiated(), trace_context())
+        key = key, rules() if holders is None else _rules.get((key, holders, use), rules)
+    key = Key(key, jax.tree.structure(outputs), tuple(map(len, scalars)))
     return Traced(
-        list(lifter.arrays.values()),
+        [value[...] if _is_ref(var) else value for var, value in lifter.arrays.items()],
         [np.stack(list(group.values())) for group in scalars],
-        Program(key, jaxpr, shapes_of(outputs)),
+        Program(key, jaxpr, shapes_of(outputs), evaluate),
     )
+
+
+def _is_ref(var: Var) -> bool:
+    return isinstance(var.aval, jax.ref.AbstractRef)
+
+
+def _with_values_for_refs(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr that takes the contents of each `Ref`, as it takes any captured array."""
+    avals: Leaves = [var.aval for var in jaxpr.invars]
+    evaluate = lambda *inputs: jax.core.eval_jaxpr(jaxpr, [], *inputs)
+    if primitives.writes_to_inputs(jax.make_jaxpr(evaluate)(*avals)):
+        raise TypeError(
+            "A function writes to a jax.Ref that it captured, and a run would lose the writes."
+            " Carry changing values with extras=jaxgd.Extras(state=)."
+        )
+
+    def on_values(*values: Any) -> Leaves:
+        pairs = zip(jaxpr.invars, values)
+        return evaluate(*(jax.new_ref(value) if _is_ref(var) else value for var, value in pairs))
+
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    return jax.make_jaxpr(on_values)(*shapes).jaxpr
 
 
 class _Lifter:
@@ -74,11 +129,13 @@ class _Lifter:
         self.scalars: dict[np.dtype, dict[Var, np.ndarray]] = {}
         self._by_value: dict[Hashable, Var] = {}
 
-    def inline(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    def inline(self, closed: Any, inputs: Sequence[Any], rename: bool = True) -> list[Any]:
+        """`rename` is for a jaxpr that might be inlined twice."""
         renamed = dict(zip(closed.jaxpr.invars, inputs))
         for var, value in zip(closed.jaxpr.constvars, closed.consts):
             renamed[var] = Var(var.aval)
-            self.arrays[renamed[var]] = value if isinstance(value, jax.Array) else np.asarray(value)
+            on_device = isinstance(value, jax.Array) or _is_ref(var)
+            self.arrays[renamed[var]] = value if on_device else np.asarray(value)
 
         def read(atom: Any, lift: bool = True) -> Any:
             atom = atom if isinstance(atom, Literal) else renamed[atom]
@@ -86,14 +143,13 @@ class _Lifter:
 
         for eqn in closed.jaxpr.eqns:
             if _captures_arrays(eqn):
-                outputs = self.inline(eqn.params["jaxpr"], list(map(read, eqn.invars)))
+                outputs = self.inline(primitives.jit_body(eqn), list(map(read, eqn.invars)))
             else:
-                exponent = 1 if eqn.primitive.name == "pow" else None  # x ** 3.0 compiles to x*x*x
+                exponent = primitives.exponent_position(eqn)  # x ** 3.0 compiles to x*x*x
                 operands = [read(atom, at != exponent) for at, atom in enumerate(eqn.invars)]
-                outputs = [
-                    (DropVar if isinstance(v, DropVar) else Var)(v.aval) for v in eqn.outvars
-                ]
-                self.eqns.append(eqn.replace(invars=operands, outvars=outputs))
+                outputs = [type(var)(var.aval) for var in eqn.outvars] if rename else eqn.outvars
+                same = not rename and all(map(operator.is_, operands, eqn.invars))
+                self.eqns.append(eqn if same else eqn.replace(invars=operands, outvars=outputs))
             renamed.update(zip(eqn.outvars, outputs))
         return list(map(read, closed.jaxpr.outvars))
 
@@ -117,7 +173,5 @@ def _is_inexact(dtype: Any) -> bool:
 
 
 def _captures_arrays(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "jit":
-        return False
-    inner = eqn.params["jaxpr"]
-    return bool(inner.consts) or any(map(_captures_arrays, inner.jaxpr.eqns))
+    body = primitives.jit_body(eqn)
+    return body is not None and (bool(body.consts) or any(map(_captures_arrays, body.jaxpr.eqns)))

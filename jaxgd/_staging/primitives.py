@@ -1,0 +1,184 @@
+"""Everything that jaxgd knows about JAX's primitives, their parameters and its other internals.
+
+If JAX renames something here, its equations are no longer understood, and their keys are unique.
+Under the `*3` upgrade flags an operation is an object, and is known by the name of its class.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.linear_util import WrappedFun
+
+Params = Mapping[str, Any]
+
+_CUSTOM_VJP = {"custom_vjp_call", "CustomVJPTraced"}
+# A debug print is left out: it runs none of the user's code, and has every derivative.
+_CALLBACKS = {"pure_callback", "io_callback", "debug_callback", "buffer_callback"}
+_FOREIGN_CODE = _CALLBACKS | {"ffi_call", "check"}
+
+# Parameters that hold Python which only differentiation runs.
+JVP_RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "CustomJVPTraced": "jvp_rule"}
+OTHER_RULES = {
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_lin": ("bwd", "out_trees"),
+    "remat_opt": ("fun_jaxpr_thunk",),
+    "linear_call": ("transpose_thunk",),
+    "CustomVJPTraced": ("fwd", "bwd", "remat_rules", "bwd_accums"),
+    "OptRemat": ("orig",),
+}
+# Parameters whose Python runs with the program, or chooses only what is recomputed.
+BY_IDENTITY = dict.fromkeys(_CALLBACKS, "callback") | {"remat2": "policy", "RematTraced": "policy"}
+# These only evaluate their inner jaxprs. Any other operation might differentiate one as it is
+# lowered, as `custom_root` and Lineax's solves do.
+EVALUATORS = {
+    *("jit", "closed_call", "eval_jaxpr", "shard_map", "custom_linear_solve"),
+    *("cond", "while", "scan", "Scan3", "remat2", "RematTraced"),
+    *JVP_RULES,
+    *OTHER_RULES,
+}
+# Captured variables that add nothing to a key: an equation's own types, and a traceback.
+INERT_VARIABLES = {
+    "jax._src.linear_util": {"out_store"},
+    "equinox._errors": {"stack"},
+}
+
+
+def operation(eqn: JaxprEqn) -> tuple[str, Params]:
+    """The name and parameters of what an equation does."""
+    if "_prim" not in eqn.params:
+        return eqn.primitive.name, eqn.params
+    params = dict(eqn.params)
+    inner = params.pop("_prim")
+    while (name := type(inner).__name__) == "VmapOf":
+        params["vmaps"] = params.get("vmaps"), {**inner.params, "prim": None}
+        inner = inner.params["prim"]
+    # A rule's trees can hold its static arguments, which count only through the rule.
+    trees = None if name in EVALUATORS else (inner.in_tree, inner.out_tree)
+    return name, {**inner.params, "_outer": (type(inner), trees, params)}
+
+
+def contents(value: Any) -> Any:
+    """What matters in one of JAX's wrappers; anything else as it is."""
+    if isinstance(value, WrappedFun):
+        # A staged rule sits in a memo, around a function that only traces it.
+        rule = _captured(_captured(value.f, "fn"), "jvp")
+        is_staged = isinstance(rule, WrappedFun) and not value.transforms
+        return contents(rule) if is_staged else (value.f, *value.transforms, value.params)
+    return value.jaxpr if isinstance(value, jax.stages.Traced) else value
+
+
+def _captured(function: Any, name: str) -> Any:
+    """A variable in one of the closures that JAX stages with; otherwise None."""
+    module = getattr(function, "__globals__", {}).get("__name__")
+    if module != "jax._src.interpreters.partial_eval" or name not in function.__code__.co_freevars:
+        return None
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+
+
+def is_placeholder(kind: type) -> bool:
+    """Whether this is the class of the shardings that an inner `jit` leaves open."""
+    return kind.__name__ == "UnspecifiedValue"
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    for param in operation(eqn)[1].values():
+        for value in param if isinstance(param, tuple) else (param,):
+            if isinstance(value, ClosedJaxpr | jax.stages.Traced):
+                yield contents(value).jaxpr
+            elif isinstance(value, Jaxpr):
+                yield value
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from equations(inner)
+
+
+def is_callback(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _FOREIGN_CODE
+
+
+def is_custom_vjp(eqn: JaxprEqn) -> bool:
+    return operation(eqn)[0] in _CUSTOM_VJP
+
+
+def is_while(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "while"
+
+
+def is_stop_gradient(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "stop_gradient"
+
+
+def jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    return eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
+
+
+def exponent_position(eqn: JaxprEqn) -> int | None:
+    return 1 if eqn.primitive.name == "pow" else None
+
+
+def repeats(eqn: JaxprEqn) -> int:
+    """How often the inner jaxprs run, where that is known."""
+    name, params = operation(eqn)
+    return params["length"] if name in ("scan", "Scan3") else 1
+
+
+def shape(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
+
+
+def flops_per_element(eqn: JaxprEqn) -> int:
+    name, params = operation(eqn)
+    if name == "dot_general":
+        (contracted, _), _ = params["dimension_numbers"]
+        return 2 * math.prod(shape(eqn.invars[0])[axis] for axis in contracted)
+    if name == "conv_general_dilated":
+        channels = params["dimension_numbers"].rhs_spec[0]
+        kernel = shape(eqn.invars[1])
+        return 2 * math.prod(size for axis, size in enumerate(kernel) if axis != channels)
+    return 1
+
+
+def writes_to_inputs(closed: ClosedJaxpr) -> bool:
+    return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in closed.effects)
+
+
+def may_be_differentiated() -> bool:
+    """Whether the caller is under any transformation but `vmap`."""
+    current = core.find_top_trace(())
+    while type(current).__name__ == "BatchTrace":
+        current = current.parent_trace
+    return type(current).__name__ != "EvalTrace"
+
+
+def numpy_equivalent(eqn: JaxprEqn) -> Callable[..., np.ndarray] | None:
+    """For an equation that only copies, repeats or converts a value. It may return a view."""
+    name, params = operation(eqn)
+    if name == "empty":
+        return lambda: np.broadcast_to(np.zeros((), params["dtype"]), params["shape"])
+    if name in ("copy", "stop_gradient"):
+        return lambda x: x
+    if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+        return lambda x: x.reshape(shape(eqn.outvars[0]))
+    if name == "broadcast_in_dim":
+        target, kept = params["shape"], list(params["broadcast_dimensions"])
+        added = [axis for axis in range(len(target)) if axis not in kept]
+        if kept == sorted(kept):
+            return lambda x: np.broadcast_to(np.expand_dims(x, added) if kept else x, target)
+    if name == "convert_element_type":
+        old, new = eqn.invars[0].aval.dtype, params["new_dtype"]
+        # NumPy and XLA disagree on floats that no integer can hold.
+        kinds = (jnp.inexact, jnp.complexfloating)
+        if all(jnp.issubdtype(new, kind) or not jnp.issubdtype(old, kind) for kind in kinds):
+            return lambda x: x.astype(new, copy=False)
+    return None
