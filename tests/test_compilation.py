@@ -64,6 +64,11 @@ def _custom_jvp(target):
     return f
 
 
+def _scan(target):
+    step = lambda x: lambda total, _: (total + jnp.sum((x - target) ** 2), None)
+    return lambda x: jax.lax.scan(step(x), 0.0, length=1)[0]
+
+
 def _callback(target):
     read = lambda: jax.pure_callback(lambda: target[0], jax.ShapeDtypeStruct((), "float32"))
     return lambda x: (x - read()) ** 2
@@ -75,10 +80,12 @@ def _callback(target):
         lambda target: lambda x: (x - float(target[0])) ** 2,
         lambda target: lambda x: jnp.sum((x - target) ** 2),
         lambda target: lambda x: jax.jit(lambda x: jnp.sum((x - target) ** 2))(x),
-        lambda target: (
-            lambda x: jax.lax.scan(
-                lambda c, _: (c + jnp.sum((x - target) ** 2), None), 0.0, length=1
-            )[0]
+        pytest.param(
+            _scan,
+            marks=pytest.mark.skipif(
+                jax.config.values.get("jax_scan3", False),
+                reason="scan has no reverse derivative under jax_scan3",
+            ),
         ),
         _custom_vjp,
         _custom_jvp,

@@ -57,11 +57,10 @@ def run_derivative(
     return _traced(derivative, shapes)
 
 
-def inner_derivative(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr | None:
+def inner_derivative(jaxpr: Jaxpr) -> ClosedJaxpr | None:
     """The derivative of an inner jaxpr with respect to every input; None if there is none."""
-    body = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
-    inputs, count = _avals([*body.constvars, *body.invars]), len(body.constvars)
-    call = lambda *inputs: jax.core.eval_jaxpr(body, inputs[:count], *inputs[count:])
+    inputs, count = _avals([*jaxpr.constvars, *jaxpr.invars]), len(jaxpr.constvars)
+    call = lambda *inputs: jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
     return _traced(_vjp(call, range(len(inputs))), inputs)
 
 

@@ -144,10 +144,16 @@ class _Walk:
         return tuple(parts)
 
     def _with_derivative(self, jaxpr: Jaxpr | ClosedJaxpr) -> Hashable:
+        """For a jaxpr in an operation that might differentiate it as it is lowered."""
+        body, consts = (
+            (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
+        )
+        # Lowering cannot read a tracer. Equinox leaves some here, and passes their values too.
+        consts = [None if isinstance(value, jax.core.Tracer) else value for value in consts]
         inner = _Walk()
-        key = inner.jaxpr(jaxpr)
+        key: Hashable = inner._open(body), self._evaluated.key(consts)
         if inner.omits_rules:
-            key = key, inner.jaxpr(inner_derivative(jaxpr) or _refuse(jaxpr))
+            key = key, inner.jaxpr(inner_derivative(body) or _refuse(body))
         self.omits_rules |= inner.omits_rules
         self.holds_arrays |= inner.holds_arrays or inner.omits_rules
         return key

@@ -176,7 +176,8 @@ def numpy_equivalent(eqn: JaxprEqn) -> Callable[..., np.ndarray] | None:
         if kept == sorted(kept):
             return lambda x: np.broadcast_to(np.expand_dims(x, added) if kept else x, target)
     if name == "convert_element_type":
-        old, new = eqn.invars[0].aval.dtype, params["new_dtype"]
+        operand: Any = eqn.invars[0].aval
+        old, new = operand.dtype, params["new_dtype"]
         # NumPy and XLA disagree on floats that no integer can hold.
         kinds = (jnp.inexact, jnp.complexfloating)
         if all(jnp.issubdtype(new, kind) or not jnp.issubdtype(old, kind) for kind in kinds):

@@ -114,7 +114,7 @@ class Reader:
             del self._enclosing[id(value)]
 
     def _composite(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: type = type(value)
         if kind is types.FunctionType:
             return self._function(value)
         if kind in (list, set, frozenset):
@@ -130,7 +130,9 @@ class Reader:
         if isinstance(value, type):
             known = self._owns(value.__module__) or self._is_data(value)
             return value if known else self._other(value)
-        if self._is_library_global(value):
+        if self._is_library_global(value) or (
+            kind is types.ModuleType and self._owns(value.__name__)
+        ):
             return Identity(value)
         if isinstance(value, jax.Array | jax.Ref | functools.partial):
             return self._other(value)
