@@ -220,6 +220,41 @@ def test_a_repeat_call_compiles_nothing(compiles, make):
     assert_allclose(first, 1.5 - 0.1 * jax.jit(jax.grad(make()))(X), rtol=1e-5)
 
 
+def fit_under_vmap(f):
+    return jax.vmap(lambda x: jaxgd.minimize(f, x, learning_rate=0.1, epochs=1).params)(np.ones(2))
+
+
+@pytest.mark.parametrize("rule", [jvp_rule, vjp_rule])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f: jaxgd.minimize(jnp.sin, X, grad=f, learning_rate=0.1, epochs=1),
+        lambda f: jaxgd.minimize(f, X, optimizer=optax.lbfgs(), epochs=1),
+        pytest.param(
+            fit_under_vmap,
+            marks=pytest.mark.skipif(flag("jax_scan3"), reason="scan has no vmap under jax_scan3"),
+        ),
+    ],
+    ids=["grad", "lbfgs", "vmap"],
+)
+def test_a_rule_needs_no_second_compile_in_any_role(compiles, run, rule):
+    jax.clear_caches()
+    run(rule([3]))
+    assert compiles
+    compiles.clear()
+    run(rule([3]))
+    assert not compiles
+
+
+def test_the_derivative_of_a_fit_follows_a_rule_on_its_data():
+    def slope(box):
+        loss = lambda w, y: jnp.sum((w - jvp_rule(box)(y)) ** 2)
+        fit = lambda y: jaxgd.minimize(loss, 0.0, (y[None],), learning_rate=0.4).params
+        return jax.grad(fit)(X)
+
+    assert_allclose([slope([3]), slope([5])], [3, 5], rtol=1e-4)
+
+
 def test_a_library_callback_is_keyed_by_what_it_holds():
     eqx = pytest.importorskip("equinox")
 

@@ -73,9 +73,8 @@ def _mapped(constraints: Constraints, layout: Layout, params: Leaves) -> Limits:
             return moved
 
         with checks.explaining_trace_errors(name):
-            return trace(
-                on_leaves, params, *more, keep=FORMULA_CONSTANTS, derivative=Derivative.JVP
-            )
+            kind = Derivative.VJP if name == "penalty" else Derivative.JVP
+            return trace(on_leaves, params, *more, keep=FORMULA_CONSTANTS, derivative=kind)
 
     rate = jax.ShapeDtypeStruct((), jnp.result_type(float))
     if constraints.project is not None:

@@ -39,6 +39,10 @@ def run_derivative(
     # The derivative of a fit differentiates its gradient with respect to everything.
     is_nested = primitives.may_be_differentiated()
     everything = range(len(jaxpr.invars))
+    eqns = list(primitives.equations(jaxpr))
+    reverse_only = any(map(primitives.is_custom_vjp, eqns))
+    if is_nested and reverse_only and any(map(primitives.is_while, eqns)):
+        return None  # a solver's backward loop cannot be reversed, and finding that out is slow
     if kind is Derivative.JVP:
         derivative = _vjp(call, everything) if is_nested else _jvp(call, first)
     else:
@@ -47,10 +51,7 @@ def run_derivative(
         if is_nested:
             second, whole = _vjp(gradient, everything), _vjp(call, everything, outputs)
             derivative = lambda *inputs: [*second(*inputs), *whole(*inputs)]
-        elif not any(
-            primitives.is_callback(eqn) or primitives.is_custom_vjp(eqn)
-            for eqn in primitives.equations(jaxpr)
-        ):
+        elif not reverse_only and not any(map(primitives.is_callback, eqns)):
             derivative = _jvp(gradient, first)
     # Strongly typed, as a run's values are, so that it finds this work in JAX's caches.
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in _avals(jaxpr.invars)]
