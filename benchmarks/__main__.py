@@ -23,7 +23,8 @@ SUITES = {
         "shapes",
         "sweeps",
     ],
-    "latency": ["first_calls", "repeat_calls"],
+    "first_calls": ["first_calls"],
+    "latency": ["repeat_calls"],
     "answers": [
         "nist_peers",
         "other_problems",

@@ -9,7 +9,6 @@ from jaxgd._api.sweep import sweep
 from jaxgd._api.textbook import gradient_descent
 from jaxgd._checkpoint.loading import load
 from jaxgd._data.sparse import SparseRows
-from jaxgd._loop.state import Status
 from jaxgd._options import (
     Callback,
     Checkpoint,
@@ -23,6 +22,7 @@ from jaxgd._result.history import History
 from jaxgd._result.result import Result
 from jaxgd._result.sweep_result import SweepResult
 from jaxgd._run.callbacks import Snapshot
+from jaxgd._status import Status
 from jaxgd._version import __version__
 from jaxgd._warnings import ConvergenceWarning
 

@@ -1,16 +1,21 @@
-"""Small pytree helpers shared by every layer."""
+"""Small pytree helpers shared by every layer. They keep NumPy arrays on the host."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._backend import Scalar, is_key, namespace
 
 Tree = Any
 Leaves = list[Any]
-Scalar = Any  # a JAX array in compiled code, and often a NumPy one on the host
 T = TypeVar("T")
+
+_SMALL_LEAF = 256  # elements
 
 
 def static(**options: Any) -> Any:
@@ -32,10 +37,6 @@ def nodes_where(tree: Tree, matches: Callable[[Any], bool]) -> list[Any]:
     return list(filter(matches, jax.tree.leaves(tree, is_leaf=matches)))
 
 
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
@@ -51,34 +52,47 @@ def alike(first: Tree, second: Tree, view: Callable[[Any], Any] = shape_of) -> b
     return outline(first) == outline(second)
 
 
-def zeros_like(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+def zeros_like(tree: T, xp: ModuleType = jnp) -> T:
+    return jax.tree.map(lambda leaf: xp.zeros(leaf.shape, leaf.dtype), tree)
 
 
 def cast_like(tree: T, model: Tree) -> T:
     """`tree` in the dtypes of `model`, and strongly typed, as a loop's carry has to be."""
-    return jax.tree.map(
-        lambda leaf, like: leaf if is_key(leaf) else jax.lax.convert_element_type(leaf, like.dtype),
-        tree,
-        model,
-    )
+
+    def cast(leaf: Any, like: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return np.asarray(leaf, like.dtype)
+        is_fit = leaf.dtype == like.dtype and (is_key(leaf) or not leaf.weak_type)
+        return leaf if is_fit else jax.lax.convert_element_type(leaf, like.dtype)
+
+    return jax.tree.map(cast, tree, model)
 
 
-def select(condition: Any, if_true: T, if_false: T) -> T:
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
-
-
-def total(leaves: Sequence[jax.Array]) -> jax.Array:
-    """The sum of every element."""
+def total(leaves: Leaves, term: Callable[[Any], Any] = lambda leaf: leaf) -> Scalar:
+    """The sum of `term` over every element."""
+    xp = namespace(leaves)
     # One reduction for all the small leaves: launching one each costs more than the sums.
-    small = [leaf.ravel() for leaf in leaves if leaf.size <= 256]
-    parts = [leaf for leaf in leaves if leaf.size > 256] + ([jnp.concat(small)] if small else [])
-    return sum((part.sum() for part in parts[1:]), parts[0].sum())
+    small = [leaf for leaf in leaves if leaf.size <= _SMALL_LEAF]
+    joined = [xp.concat([leaf.ravel() for leaf in small])] if len(small) > 1 else small
+    first, *rest = (
+        term(part).sum() for part in joined + [x for x in leaves if x.size > _SMALL_LEAF]
+    )
+    return sum(rest, first)
 
 
-def norm(leaves: Leaves) -> jax.Array:
-    return jnp.sqrt(total([jnp.real(leaf * jnp.conj(leaf)) for leaf in leaves]))
+def norm(leaves: Leaves) -> Scalar:
+    square = lambda leaf: (leaf * leaf.conj()).real if leaf.dtype.kind == "c" else leaf * leaf
+    return namespace(leaves).sqrt(total(leaves, square))
 
 
-def all_finite(leaves: Leaves) -> jax.Array:
-    return total([(~jnp.isfinite(leaf)).astype(jnp.float32) for leaf in leaves]) == 0
+def l1_norm(leaves: Leaves) -> Scalar:
+    return total(leaves, abs)
+
+
+def difference(new: Leaves, old: Leaves) -> Leaves:
+    return [a - b for a, b in zip(new, old)]
+
+
+def all_finite(leaves: Leaves) -> Scalar:
+    xp = namespace(leaves)
+    return total(leaves, lambda leaf: ~xp.isfinite(leaf)) == 0

@@ -16,12 +16,18 @@ from jaxgd import _checks as checks
 from jaxgd._api.call import Call
 from jaxgd._api.prepare import prepare
 from jaxgd._api.sweep import sweep
-from jaxgd._loop.state import Problem, Status
+from jaxgd._backend import Scalar, like_xla
+from jaxgd._objective import derivatives
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.limits import Limits
+from jaxgd._objective.loss import Loss
 from jaxgd._objective.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
+from jaxgd._status import Status
 from jaxgd._trees import Leaves, Tree, norm
-from jaxgd._verdict.quadratic_model import local_model
+from jaxgd._verdict.quadratic_model import quadratic_model
+
+_EXACT_UP_TO = 128  # parameters; past this, so many Lanczos steps
 
 __all__ = [
     "ConvexityTest",
@@ -64,23 +70,21 @@ def check_gradient(
     `rtol` is by default the square root of the machine epsilon.
     """
     prepared = prepare(Call(loss, params, data, grad=checks.function("grad", grad)))
-    errors = map(float, _gradient_errors(prepared.problem, prepared.start.params))
+    errors = map(float, _gradient_errors(prepared.landscape().loss, prepared.start.params))
     named = dict(zip((slot.name for slot in prepared.layout.trained), errors))
     allowed = max(prepared.problem.settings.resolutions) ** 0.5 if rtol is None else rtol
     return GradientCheck(named, [name for name, error in named.items() if not error <= allowed])
 
 
-@compiled
-def _gradient_errors(problem: Problem, params: Leaves) -> list[jax.Array]:
-    loss = problem.landscape(params).loss
-    given = loss.outputs_and_gradient(params)[1]
-    derived = loss.with_objective(gradients={}).outputs_and_gradient(params)[1]
+def _gradient_errors(loss: Loss, params: Leaves) -> list[Scalar]:
+    given, derived = (
+        jax.device_get(derivatives.gradient_program(each, params)(params)[1])
+        for each in (loss, loss.with_objective(gradients={}))
+    )
     # A leaf whose gradient is zero but for rounding is judged against the whole gradient.
     floor = jnp.finfo(given[0].dtype).eps ** 0.5 * norm(derived) + jnp.finfo(given[0].dtype).tiny
-    return [
-        norm([a - b]) / jnp.maximum(jnp.maximum(norm([a]), norm([b])), floor)
-        for a, b in zip(given, derived)
-    ]
+    with like_xla():
+        return [norm([a - b]) / max(norm([a]), norm([b]), floor) for a, b in zip(given, derived)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,8 +119,10 @@ def learning_rate_test(
     if rates is None:
         rates = np.logspace(-6, 1, 36)
         if options.get("optimizer") is None:
-            prepared = prepare(Call(loss, params, data))
-            steepest = np.abs(_extremes(prepared.problem, prepared.start.params)).max()
+            extras = options.get("extras")
+            steepest = np.abs(
+                _extremes(prepare(Call(loss, params, data, extras=extras)).landscape())
+            ).max()
             rates = rates * (100 / steepest if 0 < steepest < np.inf else 1)
     rates = np.sort(np.asarray(rates, float))
     runs = sweep(loss, params, data, learning_rate=rates, max_steps=steps, stop=None, **options)
@@ -157,9 +163,9 @@ def curvature(loss: Callable[..., Any], params: Tree, data: Any = None) -> Curva
     Past 128 parameters the eigenvalues are Lanczos estimates, which err towards the middle.
     """
     prepared = prepare(Call(loss, params, data))
-    problem, point = prepared.problem, prepared.start.params
-    smallest, largest = map(float, _extremes(problem, point))
-    least, greatest, gradient_norm = map(float, _scaled_extremes(problem, point))
+    problem, landscape = prepared.problem, prepared.landscape()
+    smallest, largest = map(float, _extremes(landscape))
+    least, greatest, gradient_norm = map(float, _scaled_extremes(landscape))
     if not math.isfinite(smallest + largest + gradient_norm):
         raise ValueError("The gradient or the curvature is not finite at params.")
     rounding = 16 * max(problem.settings.resolutions) * max(-least, greatest)
@@ -173,21 +179,18 @@ def curvature(loss: Callable[..., Any], params: Tree, data: Any = None) -> Curva
     return Curvature(smallest, largest, max(ratio, 1 / ratio), rate, kind, gradient_norm)
 
 
-@compiled
-def _extremes(problem: Problem, params: Leaves) -> tuple[jax.Array, jax.Array]:
-    landscape, x = _landscape(problem, params)
-    with landscape.full_precision():
-        return extreme_curvatures(landscape, x, 128)
+def _extremes(landscape: Landscape) -> tuple[Scalar, Scalar]:
+    with landscape.full_precision(), like_xla():
+        return extreme_curvatures(landscape, landscape.flatten(landscape.like), _EXACT_UP_TO)
 
 
-@compiled
-def _scaled_extremes(problem: Problem, params: Leaves) -> tuple[jax.Array, ...]:
+def _scaled_extremes(landscape: Landscape) -> tuple[Scalar, Scalar, Scalar]:
     """Scaling keeps the eigenvalues' signs, and lifts small ones clear of rounding."""
-    landscape, x = _landscape(problem, params)
-    with landscape.full_precision():
+    x = landscape.flatten(landscape.like)
+    with landscape.full_precision(), like_xla():
         value, gradient = landscape.value_and_gradient(x)
-        scale = local_model(landscape, x, value, landscape.region(x, gradient)).scale
-        return *extreme_curvatures(landscape, x, 128, scale), jnp.linalg.norm(gradient)
+        scale = quadratic_model(landscape, x, value, landscape.region(x, gradient)).scale
+        return *extreme_curvatures(landscape, x, _EXACT_UP_TO, scale), norm([gradient])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,9 +224,11 @@ def check_convexity(
     if not 0 < radius < math.inf:
         raise ValueError(f"radius must be a positive number, but is {radius!r}.")
     prepared = prepare(Call(loss, params, data, seed=seed))
-    key = jax.random.wrap_key_data(prepared.start.seed, impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.asarray(prepared.start.seed), impl="threefry2x32")
     keys = jax.random.split(key, checks.whole_number("samples", samples) or 1)
-    excess, tested, ends = _worst_segment(prepared.problem, prepared.start.params, keys, radius)
+    excess, tested, ends = _worst_segment(
+        prepared.landscape().loss, prepared.start.params, keys, radius
+    )
     if excess > 0:
         first, second = map(prepared.layout.restore, ends)
         message = f"Not convex: a midpoint lies {excess:.3g} above its chord."
@@ -233,8 +238,9 @@ def check_convexity(
 
 
 @compiled
-def _worst_segment(problem: Problem, params: Leaves, keys: jax.Array, radius: Any) -> Tree:
-    landscape, x = _landscape(problem, params)
+def _worst_segment(loss: Loss, params: Leaves, keys: jax.Array, radius: Scalar) -> Tree:
+    landscape = Landscape(loss, Limits(), params)
+    x = landscape.flatten(params)
 
     def ends(key: jax.Array) -> jax.Array:
         place, size = jax.random.split(key)
@@ -257,8 +263,3 @@ def _worst_segment(problem: Problem, params: Leaves, keys: jax.Array, radius: An
     worst = jnp.argmax(jnp.where(jnp.isfinite(clear), clear, -jnp.inf))
     found = jnp.where(clear[worst] > 0, above[worst], 0)
     return found, jnp.isfinite(above).sum(), list(map(landscape.unflatten, ends(keys[worst])))
-
-
-def _landscape(problem: Problem, params: Leaves) -> tuple[Landscape, jax.Array]:
-    landscape = problem.landscape(params)
-    return landscape, landscape.flatten(params)

@@ -15,9 +15,9 @@ import numpy as np
 from jaxgd import losses, stop
 from jaxgd._api.minimize import minimize
 from jaxgd._data.buffers import converted
-from jaxgd._loop.state import Status
 from jaxgd._optional import require
 from jaxgd._options import Constraints, Extras, per_example
+from jaxgd._status import Status
 from jaxgd._warnings import ConvergenceWarning, outside_level
 
 require("sklearn", "scikit-learn", "sklearn")
@@ -294,7 +294,7 @@ class GDClassifier(ClassifierMixin, _LinearModel):
         multinomial = lambda logits, y: losses.categorical_cross_entropy(
             jnp.pad(logits, (pinned, 0)), y
         )
-        row_loss = losses.binary_cross_entropy if binary else multinomial
+        row_loss = _log_loss if binary else multinomial
         self._descend(row_loss, X, labels, weights, 1.0, partial, stop=rule)
         if self.result_.status == Status.STOPPED:
             message = (
@@ -308,6 +308,11 @@ class GDClassifier(ClassifierMixin, _LinearModel):
             self.intercept_ -= self.intercept_.mean()
             self.coef_ -= 0 if self.l1 else self.coef_.mean(0)
         return self
+
+
+def _log_loss(logit: jax.Array, label: jax.Array) -> jax.Array:
+    """For labels of 0 or 1, which take half the work of `losses.binary_cross_entropy`."""
+    return jax.nn.softplus((1 - 2 * label) * logit)
 
 
 def _padded(X: Any, y: np.ndarray, weights: np.ndarray | None) -> tuple[Any, Any, np.ndarray]:

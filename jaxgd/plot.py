@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxgd._api.call import Call
 from jaxgd._api.prepare import prepare
-from jaxgd._loop.state import Status
 from jaxgd._objective.layout import Trained
 from jaxgd._optional import require
 from jaxgd._options import Constraints, by_epoch
 from jaxgd._result.result import Result
 from jaxgd._result.sweep_result import SweepResult
+from jaxgd._status import Status
 from jaxgd.diagnostics import RateTest
 
 pyplot = require("matplotlib.pyplot", "matplotlib", "plot")
@@ -281,14 +281,13 @@ def _height_function(loss: Callable[..., Any], result: Result, data: Any) -> tup
     """The loss at rows of coordinates, and the name of each coordinate."""
     layout = result._record.layout
     frozen = layout.structure.unflatten([not isinstance(slot, Trained) for slot in layout.slots])
-    problem, start, *_ = prepare(
-        Call(loss, result.params, data, constraints=Constraints(frozen=frozen))
-    )
-    landscape = problem.landscape(start.params)
-    values = jax.jit(lambda points: jax.lax.map(landscape.value, points, batch_size=16))
+    call = Call(loss, result.params, data, constraints=Constraints(frozen=frozen))
+    landscape = prepare(call).landscape()
+    height = lambda x: landscape.loss.outputs(landscape.unflatten(x)).value
+    values = jax.jit(lambda points: jax.lax.map(height, points, batch_size=16))
     names = [
         _text(slot.name + "".join(f"[{at}]" for at in index))
-        for slot, leaf in zip(layout.trained, start.params)
+        for slot, leaf in zip(layout.trained, landscape.like)
         for index in np.ndindex(leaf.shape)
     ]
     return lambda points: _drawable(values(points.astype(landscape.dtype))), names

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 
+from jaxgd._backend import Scalar, select
 from jaxgd._trees import Tree, pytree, static
 
 __all__ = ["converged", "gradient_norm", "loss_change", "plateau", "step_size", "target_loss"]
@@ -22,15 +22,15 @@ class Reading(Protocol):
     """What a rule can ask about an epoch. Only what it asks for is computed."""
 
     @property
-    def epoch_loss(self) -> jax.Array: ...
+    def epoch_loss(self) -> Scalar: ...
     @property
-    def previous_loss(self) -> jax.Array: ...
+    def previous_loss(self) -> Scalar: ...
     @property
-    def loss(self) -> jax.Array: ...
+    def loss(self) -> Scalar: ...
     @property
-    def gradient_norm(self) -> jax.Array: ...
+    def gradient_norm(self) -> Scalar: ...
     @property
-    def largest_move(self) -> jax.Array: ...
+    def largest_move(self) -> Scalar: ...
     @property
     def sign(self) -> int: ...
 
@@ -41,7 +41,7 @@ class Test:
 
     settings: Tree
     memory: Tree
-    fires: Callable[[Tree, Tree, Reading], tuple[jax.Array, Tree]] = static()
+    fires: Callable[[Tree, Tree, Reading], tuple[Scalar, Tree]] = static()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,35 +111,36 @@ def _at_least(least: float, name: str, value: Any) -> Any:
     return float(value)
 
 
-def _small_step(tol: Any, memory: Tree, reading: Reading) -> tuple[jax.Array, Tree]:
+def _small_step(tol: Any, memory: Tree, reading: Reading) -> tuple[Scalar, Tree]:
     return reading.largest_move < tol, memory
 
 
-def _small_gradient(tol: Any, memory: Tree, reading: Reading) -> tuple[jax.Array, Tree]:
+def _small_gradient(tol: Any, memory: Tree, reading: Reading) -> tuple[Scalar, Tree]:
     return reading.gradient_norm <= tol, memory
 
 
-def _small_change(tols: Any, memory: Tree, reading: Reading) -> tuple[jax.Array, Tree]:
-    change = jnp.abs(reading.epoch_loss - reading.previous_loss)
-    return change <= tols[0] + tols[1] * jnp.abs(reading.epoch_loss), memory
+def _small_change(tols: Any, memory: Tree, reading: Reading) -> tuple[Scalar, Tree]:
+    change = abs(reading.epoch_loss - reading.previous_loss)
+    return change <= tols[0] + tols[1] * abs(reading.epoch_loss), memory
 
 
-def _no_new_best(settings: Any, memory: Tree, reading: Reading) -> tuple[jax.Array, Tree]:
+def _no_new_best(settings: Any, memory: Tree, reading: Reading) -> tuple[Scalar, Tree]:
     (patience, min_delta), (best, waited) = settings, memory
     better = reading.epoch_loss < best - min_delta
-    waited = jnp.where(better, 0, waited + 1)
-    return waited >= patience, (jnp.where(better, reading.epoch_loss, best), waited)
+    waited = select(better, 0, waited + 1)
+    return waited >= patience, (select(better, reading.epoch_loss, best), waited)
 
 
-def _reached(target: Any, memory: Tree, reading: Reading) -> tuple[jax.Array, Tree]:
+def _reached(target: Any, memory: Tree, reading: Reading) -> tuple[Scalar, Tree]:
     return reading.loss <= reading.sign * target, memory
 
 
-def _combining(combine: Callable[[Any, Any], Any]) -> Callable[..., tuple[jax.Array, Tree]]:
-    def fires(tests: Tree, memories: Tree, reading: Reading) -> tuple[jax.Array, Tree]:
+def _combining(combine: Callable[[Any, Any], Any]) -> Callable[..., tuple[Scalar, Tree]]:
+    def fires(tests: Tree, memories: Tree, reading: Reading) -> tuple[Scalar, Tree]:
         fired, memories = zip(*(t.fires(t.settings, m, reading) for t, m in zip(tests, memories)))
         return combine(*fired), memories
 
+    fires.__name__ = combine.__name__
     return fires
 
 

@@ -27,7 +27,8 @@ def four_devices():
         assert_allclose(spread.history.loss, alone.history.loss, rtol=1e-4)
 
         problem, start, *_ = prepare(Call(row_squared, START, device=devices, **options))
-        program = jax.jit(advance).lower(problem, begin(problem, start), 9, 9).compile().as_text()
+        steps = jax.jit(lambda problem, state: advance(problem, state, 9, 9, donate=False))
+        program = steps.lower(problem, problem.apply(begin, start)).compile().as_text()
         exchanged = re.findall(
             r"= (.*?) (?:all-\w+|collective-permute|reduce-scatter)[\w-]*\(", program
         )

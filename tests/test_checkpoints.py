@@ -13,7 +13,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Callback, Checkpoint, Extras
-from jaxgd._checkpoint import store
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
+from jaxgd._checkpoint import schema, store
+from jaxgd._run.begin import begin
+from tests import saved_runs
 from tests.common import *
 
 OPTIONS = {"batch_size": 7, "optimizer": optax.adam(0.01), "epochs": 6}
@@ -152,21 +156,35 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
         jaxgd.load(tmp_path)
 
 
-FIXTURES = {  # each was saved with epochs=1
-    "adam": OPTIONS,
-    "adaptive": {"batch_size": 7, "validation": jaxgd.Validation(), "path": True},
-    "newton": {},
-}
+@pytest.mark.parametrize("name", saved_runs.RUNS)
+@pytest.mark.parametrize("version", range(1, store.FORMAT + 1))
+def test_every_format_still_opens_and_continues(tmp_path, version, name):
+    directory = shutil.copytree(ROOT / f"tests/fixtures/format-{version}" / name, tmp_path / name)
+    run, call, steps = saved_runs.run, saved_runs.RUNS[name], saved_runs.SAVED_AT[name]
+    loaded, again = jaxgd.load(directory, call["params"]), run(name, steps)
+    assert loaded.steps == steps
+    assert np.linalg.norm(loaded.params - again.params) < 1e-4 * np.linalg.norm(again.params)
+    assert_allclose(loaded.history.loss, again.history.loss, rtol=1e-4)
 
+    def doubled(*args, **state):
+        value = call["loss"](*args, **state)
+        return (2 * value[0], *value[1:]) if state else 2 * value
 
-@pytest.mark.parametrize("name", FIXTURES)
-def test_format_1_still_opens_and_continues(tmp_path, name):
-    directory = shutil.copytree(ROOT / "tests/fixtures/format-1" / name, tmp_path / name)
-    run = lambda epochs, **more: fit(**FIXTURES[name] | {"epochs": epochs}, **more)
-    assert_allclose(jaxgd.load(directory, START).params, run(1).params, rtol=1e-4)
     with pytest.raises(ValueError, match="differs in its loss"):
-        run(6, checkpoint=directory, loss=logistic)
-    assert_allclose(run(6, checkpoint=directory).params, run(6).params, rtol=1e-3)
+        run(name, steps + 9, checkpoint=directory, loss=doubled)
+    continued, whole = run(name, steps + 9, checkpoint=directory), run(name, steps + 9)
+    assert_allclose(continued.params, whole.params, rtol=1e-3)
+    view = lambda r: (r.state, r.history.aux, r.history.validation_loss, r.history.loss[:3])
+    jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-3), view(continued), view(whole))
+
+
+@pytest.mark.parametrize("name", saved_runs.RUNS)
+def test_the_schema_names_every_part_of_the_state(name):
+    call = saved_runs.RUNS[name]
+    problem, start, *_ = prepare(Call(**call))
+    state = problem.apply(begin, start)
+    arrays = schema.stored(schema.state_table(problem.method), state)
+    assert len(arrays) == len(jax.tree.leaves(state))
 
 
 LONG = OPTIONS | {"epochs": 2000, "stop": None}

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd._api.call import Call
 from jaxgd._api.prepare import prepare
-from jaxgd._objective.loss import Context, Loss
 from jaxgd._staging.cache import RecentlyUsed
 from tests.common import *
 
@@ -113,9 +112,9 @@ def test_a_changed_schedule_is_never_stale():
 def test_a_captured_array_is_an_argument(wrap):
     big = np.random.default_rng(0).random(2_000_000, np.float32)
     loss = wrap(lambda x: jnp.mean((x - big) ** 2))
-    problem = prepare(Call(loss, 0.0)).problem
-    value = lambda p: Loss(p.objective, p.rows, Context(None, 0, None)).outputs([jnp.float32(0)])
-    assert len(jax.jit(value).lower(problem).as_text()) < 10_000
+    traced = prepare(Call(loss, 0.0)).landscape().loss
+    value = lambda traced: traced.outputs([jnp.float32(0)])
+    assert len(jax.jit(value).lower(traced).as_text()) < 10_000
     assert_allclose(one_step(loss), big.mean(), rtol=1e-4)
 
 

@@ -12,8 +12,8 @@ from jaxgd import _checks as checks
 from jaxgd import stop
 from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
-from jaxgd._loop.state import MOST_STEPS
 from jaxgd._options import Constraints, Extras, per_example
+from jaxgd._status import MOST_STEPS
 from jaxgd._trees import Tree, is_traced
 
 DEFAULT_STEPS, DEFAULT_EPOCHS = 10_000, 10

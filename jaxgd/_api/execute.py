@@ -1,33 +1,34 @@
 """Takes a call from its arguments to its result, on the host or as one traced program."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxgd import _checks as checks
 from jaxgd._api.call import Call
+from jaxgd._api.first_state import first_state
 from jaxgd._api.prepare import Prepared, prepare
+from jaxgd._backend import Scalar
 from jaxgd._checkpoint.saving import Saving, checked_checkpoint
-from jaxgd._loop.state import MOST_STEPS, State, Status
+from jaxgd._loop.state import State
 from jaxgd._result.messages import Notes
-from jaxgd._result.result import Record, Result
-from jaxgd._run.begin import begin, carry_on
+from jaxgd._result.record import Record
+from jaxgd._result.result import Result
 from jaxgd._run.callbacks import Calling, checked_callbacks
 from jaxgd._run.driver import Hook, Run, drive
 from jaxgd._run.implicit import run_differentiably
 from jaxgd._run.progress import Progress, is_watched
-from jaxgd._trees import Tree, alike, is_traced
+from jaxgd._status import MOST_STEPS, Status
+from jaxgd._trees import Tree
 from jaxgd._verdict.diagnosis import Diagnosis
 from jaxgd._warnings import ConvergenceWarning, outside_level
 
 
-class Oversight(NamedTuple):
+class RunOptions(NamedTuple):
     """The arguments of `minimize` that concern the run rather than the problem."""
 
     callbacks: Any
@@ -36,15 +37,14 @@ class Oversight(NamedTuple):
     checkpoint: Any
 
 
-def execute(call: Call, oversight: Oversight) -> Result:
-    oversight = Oversight(
-        checked_callbacks(oversight.callbacks),
-        None if oversight.progress is None else checks.flag("progress", oversight.progress),
-        checks.of_type("resume", oversight.resume, Result),
-        checked_checkpoint(oversight.checkpoint),
+def execute(call: Call, options: RunOptions) -> Result:
+    options = RunOptions(
+        checked_callbacks(options.callbacks),
+        None if options.progress is None else checks.flag("progress", options.progress),
+        checks.of_type("resume", options.resume, Result),
+        checked_checkpoint(options.checkpoint),
     )
-    done = 0 if oversight.resume is None else oversight.resume._record.clock.batch
-    prepared = prepare(call, 0 if is_traced(done) or np.ndim(done) else int(done))
+    prepared = prepare(call, None if options.resume is None else options.resume._record.clock)
     notes = Notes(
         sign=call.sign,
         exact=prepared.problem.is_exact,
@@ -54,11 +54,11 @@ def execute(call: Call, oversight: Oversight) -> Result:
         default_budget=prepared.budget.is_default,
         data_names=prepared.sources[0].dataset.names,
     )
-    with _reading(prepared):
-        state, end = _first_state(prepared, oversight.resume)
-        if is_traced((prepared.problem, state)):
-            return Result(_traced(prepared, state, end, oversight), notes)
-        record = _on_host(prepared, state, int(end), oversight, notes)
+    with _reading(prepared), prepared.placement.as_default():
+        state, end = first_state(prepared, options.resume)
+        if prepared.problem.settings.is_traced:
+            return Result(_traced(prepared, state, end, options), notes)
+        record = _on_host(prepared, state, int(end), options, notes)
     result = Result(_with_user_shardings(record, call.params), notes)
     out_of_steps = notes.default_budget or result.steps == MOST_STEPS
     if result.status in (Status.DIVERGED, Status.STALLED) or (
@@ -68,51 +68,10 @@ def execute(call: Call, oversight: Oversight) -> Result:
     return result
 
 
-def _first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Any]:
-    problem, start, budget = prepared[:3]
-    per_epoch = problem.batching.steps
-    if resume is None:
-        end = budget.end(per_epoch)
-        if is_traced((problem, start)):  # under vmap every run has a history, so keep it small
-            start = dataclasses.replace(start, epochs=int(end) // per_epoch + 1)
-        return begin(problem, start), end
-
-    record = resume._record
-    if record.state is None:
-        raise ValueError("A loaded result cannot be resumed. Repeat its call with checkpoint=.")
-    if resume._notes.sign != problem.settings.sign:
-        raise ValueError("resume comes from minimize and this is maximize, or the reverse.")
-    old, fresh = record.state._replace(history=record.history), begin(problem, start)
-    _check_resumable(old, fresh, record.layout.trained == prepared.layout.trained)
-    if prepared.sources[0].rereads_loader and old.clock.batch < per_epoch:
-        # Its row count says only how far it was read, so the place in the epoch still holds.
-        old = old._replace(cut=np.array([problem.batching.rows, old.cut[1]], np.int32))
-    state = carry_on(problem, fresh, prepared.placement.put(old))
-    step, _, batch = state.clock if is_traced(state) else jax.device_get(state.clock)
-    return state, budget.end(per_epoch, step, batch)
-
-
-def _check_resumable(old: State, fresh: State, same_layout: bool) -> None:
-    matches = {
-        "parameters": same_layout and alike(old.params, fresh.params),
-        "optimizer": alike(old.optimizer, fresh.optimizer),
-        "model state": alike(old.model, fresh.model),
-        "choice of path, aux or validation": alike(
-            old.history, fresh.history, lambda b: b.shape[1:]
-        ),
-    }
-    for name, same in matches.items():
-        if not same:
-            raise ValueError(
-                f"resume comes from a run that differs in its {name}. To start afresh from where"
-                " it ended, pass its .params as params and leave out resume."
-            )
-
-
-def _traced(prepared: Prepared, state: State, end: Any, oversight: Oversight) -> Record:
+def _traced(prepared: Prepared, state: State, end: Scalar, options: RunOptions) -> Record:
     needs_host = {
-        "callbacks": oversight.callbacks,
-        "checkpoint": oversight.checkpoint,
+        "callbacks": options.callbacks,
+        "checkpoint": options.checkpoint,
         "data on disk or from a loader": any(source.is_streamed for source in prepared.sources),
     }
     for name in filter(needs_host.get, needs_host):
@@ -124,15 +83,18 @@ def _traced(prepared: Prepared, state: State, end: Any, oversight: Oversight) ->
 
 
 def _on_host(
-    prepared: Prepared, state: State, end: int, oversight: Oversight, notes: Notes
+    prepared: Prepared, state: State, end: int, options: RunOptions, notes: Notes
 ) -> Record:
-    earlier = {} if oversight.resume is None else oversight.resume._record.metrics
+    earlier = {} if options.resume is None else options.resume._record.metrics
     metrics = {name: (list(steps), list(values)) for name, (steps, values) in earlier.items()}
-    run = Run(prepared, prepared.problem, state, end, metrics)
-    hooks: list[Hook] = [Calling(callback) for callback in oversight.callbacks]
-    if oversight.progress or (oversight.progress is None and is_watched()):
-        hooks.append(Progress(at_once=bool(oversight.progress)))
-    saving = None if oversight.checkpoint is None else Saving(oversight.checkpoint, run, notes)
+    can_fail = prepared.problem.on_batches.has_callback or any(
+        s.is_streamed for s in prepared.sources
+    )
+    run = Run(prepared.problem, state, end, prepared.layout, prepared.placement, metrics, can_fail)
+    hooks: list[Hook] = [Calling(callback) for callback in options.callbacks]
+    if options.progress or (options.progress is None and is_watched()):
+        hooks.append(Progress(at_once=bool(options.progress)))
+    saving = options.checkpoint and Saving(options.checkpoint, run, prepared.sources, notes)
     try:
         with contextlib.ExitStack() as stack:
             drive(run, [stack.enter_context(hook) for hook in (*hooks, saving) if hook])

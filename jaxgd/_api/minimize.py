@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxgd._api.call import Call
-from jaxgd._api.execute import Oversight, execute
+from jaxgd._api.execute import RunOptions, execute
 from jaxgd._options import Callback, Checkpoint, Constraints, Extras, Validation
 from jaxgd._result.result import Result
 from jaxgd._trees import Tree
@@ -99,5 +99,5 @@ _SIGNATURE = maximize.__signature__ = inspect.signature(minimize)  # type: ignor
 
 
 def _optimize(sign: int, arguments: dict[str, Any]) -> Result:
-    oversight = Oversight(*map(arguments.pop, Oversight._fields))
-    return execute(Call(**arguments, sign=sign), oversight)
+    options = RunOptions(*map(arguments.pop, RunOptions._fields))
+    return execute(Call(**arguments, sign=sign), options)

@@ -1,19 +1,14 @@
 """Builds the objectives of a call: for training, for evaluation and for held-out data."""
 
 import dataclasses
-from typing import Any
 
-import numpy as np
-
-from jaxgd import _checks as checks
 from jaxgd._data import plan
 from jaxgd._data.placement import Placement
 from jaxgd._data.rows import Batching, Chunking
-from jaxgd._data.source import Source, open_source
-from jaxgd._loop.state import MOST_STEPS, HeldOut
+from jaxgd._data.source import Source
 from jaxgd._objective.loss import Objective
 from jaxgd._objective.tracer import LossTracer
-from jaxgd._options import Extras, Validation
+from jaxgd._options import Extras
 
 
 @dataclasses.dataclass
@@ -23,37 +18,17 @@ class ObjectiveBuilder:
     batching: Batching
     placement: Placement
 
-    def training(self, source: Source) -> Objective:
-        return self._build(self.tracer, source, {self.batching.size, self.batching.last_size})
+    def on_batches(self, source: Source) -> Objective:
+        sizes = {self.batching.size, self.batching.last_size}
+        return self.build(self.tracer, source, sizes, self.batching.size)
+
+    def on_all_rows(self, source: Source) -> Objective:
+        return self.build(self.tracer, source, {source.dataset.rows}, self.batching.size)
 
     def evaluation(self, source: Source) -> Objective | None:
-        return (
-            None if self.tracer.extras.evaluate is None else self._build(self._evaluator(), source)
-        )
+        return None if self.tracer.extras.evaluate is None else self.build(self.evaluator(), source)
 
-    def held_out(self, validation: Validation | None) -> tuple[HeldOut | None, list[Source]]:
-        if validation is None:
-            return None, []
-        patience = checks.whole_number("patience", validation.patience) or MOST_STEPS
-        waits = np.int32(min(patience, MOST_STEPS))
-        if validation.data is None:
-            return HeldOut(None, None, waits), []
-        source, training = (
-            open_source(validation.data, self.tracer.loss, "validation data"),
-            self.tracer.dataset,
-        )
-        found, expected = (
-            [row.shape for row in data.shapes(None)] for data in (source.dataset, training)
-        )
-        if found != (expected := expected[: len(expected) - training.weighted]):
-            raise ValueError(
-                f"Rows of the validation data have shapes {found}, but those of data {expected}."
-            )
-        tracer = dataclasses.replace(self._evaluator(), dataset=source.dataset, grad=None)
-        objective = self.placement.put(self._build(tracer, source))
-        return HeldOut(objective, source.rows(self.placement, split=True), waits), [source]
-
-    def _evaluator(self) -> LossTracer:
+    def evaluator(self) -> LossTracer:
         extras = self.tracer.extras
         if extras.evaluate is None:
             return self.tracer
@@ -62,10 +37,12 @@ class ObjectiveBuilder:
             self.tracer, name="evaluate", loss=extras.evaluate, grad=None, extras=plain
         )
 
-    def _build(self, tracer: LossTracer, source: Source, steps: Any = ()) -> Objective:
-        """For all of `source`'s rows, and for batches of the sizes in `steps`."""
-        chunking = self._chunking(tracer, source, max(steps, default=0))
-        return tracer.objective({source.dataset.rows, *steps}, chunking, self.placement.platform)
+    def build(
+        self, tracer: LossTracer, source: Source, sizes: set[int] | None = None, step_rows: int = 0
+    ) -> Objective:
+        """For batches of these sizes, or by default for all of `source`'s rows."""
+        chunking = self._chunking(tracer, source, step_rows)
+        return tracer.objective(sizes or {source.dataset.rows}, chunking, self.placement.platform)
 
     def _chunking(self, tracer: LossTracer, source: Source, step_rows: int) -> Chunking:
         if self.tracer.extras.chunk_size is not None:
@@ -83,4 +60,4 @@ class ObjectiveBuilder:
             return Chunking()
         chunking = plan.chunking(source.dataset.rows, self.cost, self.placement.platform)
         # Chunks issued together are slow to compile, which one last pass does not repay.
-        return chunking if self.batching.is_full else chunking.merged()
+        return chunking if self.batching.is_full else chunking.merged(source.dataset.rows)

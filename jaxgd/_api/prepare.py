@@ -18,24 +18,26 @@ from jaxgd._api.call import (
     checked_rule,
     refuse_unworkable,
 )
+from jaxgd._api.held_out import held_out_of
 from jaxgd._api.objectives import ObjectiveBuilder
+from jaxgd._backend import is_staging
 from jaxgd._data import plan
 from jaxgd._data.placement import Placement, default_platform, own_placement, requested_placement
 from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source, open_source
-from jaxgd._loop.state import Problem, Settings
-from jaxgd._methods.averaged_adam import Adaptive
-from jaxgd._methods.choice import Automatic
+from jaxgd._loop.problem import Problem, Settings
+from jaxgd._loop.state import Clock
+from jaxgd._methods.choice import choose_method
 from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate, traced_method
-from jaxgd._methods.transformation import Method
 from jaxgd._objective.constraints import build_limits
+from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
-from jaxgd._objective.loss import Context, Loss, full_precision
+from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, full_precision
 from jaxgd._objective.params import split_params
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
 from jaxgd._run.begin import Start
-from jaxgd._trees import shapes_of
+from jaxgd._trees import Tree, is_traced, shapes_of
 
 
 class Prepared(NamedTuple):
@@ -46,9 +48,18 @@ class Prepared(NamedTuple):
     placement: Placement
     sources: list[Source]  # the training data first
 
+    def landscape(self) -> Landscape:
+        """Around the start, for a loss that takes no key, step or state."""
+        problem = self.problem
+        loss = Loss(problem.on_all_rows, problem.rows, NO_CONTEXT).in_plain_chunks()
+        return Landscape(loss, problem.limits, problem.fetch(self.start.params))
 
-def prepare(call: Call, done: int = 0) -> Prepared:
-    """`done` counts the steps that a resumed run has taken in its epoch."""
+
+def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
+    """`resumed` is where the run that this one carries on had got to."""
+    done = (
+        0 if resumed is None or is_traced(resumed) or np.ndim(resumed.batch) else int(resumed.batch)
+    )
     extras, rule, seed = checked_extras(call), checked_rule(call.stop), checks.seed_bits(call.seed)
     validation = checks.of_type("validation", call.validation, Validation)
     constraints = checks.of_type("constraints", call.constraints, Constraints, Constraints())
@@ -66,7 +77,7 @@ def prepare(call: Call, done: int = 0) -> Prepared:
     partly_seen = source.loader is not None and source.loader.may_go_on
     stochastic = extras.key or extras.step or extras.state is not None or partly_seen
     exact = batching.is_full and not stochastic
-    model = jax.tree.map(lambda x: x if hasattr(x, "dtype") else jnp.asarray(x), extras.state)
+    model = jax.tree.map(lambda x: x if hasattr(x, "dtype") else _as_array(x), extras.state)
     context = shapes_of(Context(jax.eval_shape(_a_key) if extras.key else None, np.int32(0), model))
     tracer = LossTracer(
         "loss", call.loss, call.grad, extras, layout, params, source.dataset, context, call.sign
@@ -78,42 +89,64 @@ def prepare(call: Call, done: int = 0) -> Prepared:
         step_flops = cost.flops * batching.size + cost.parameters
         placement = chosen or own_placement(step_flops, (params, rate), source.dataset.leaves)
         builder = ObjectiveBuilder(tracer, cost, batching, placement)
-        objective, evaluation = builder.training(source), builder.evaluation(source)
-        held_out, held_out_sources = builder.held_out(validation)
+        on_batches, on_all_rows = builder.on_batches(source), builder.on_all_rows(source)
+        evaluation = builder.evaluation(source)
+        held_out, held_out_sources = held_out_of(builder, validation)
         rows = source.rows(placement, split=batching.is_full)
-        method: Method = Automatic() if exact else Adaptive()
-        if optimizer is not None or rate is not None:
+        if optimizer is None and rate is None:
+            method = choose_method(Loss(on_all_rows, rows, context), params, exact)
+        else:
             sizes = sorted({batching.size, batching.last_size})
             batches = [Resident(source.dataset.shapes(size), placement.mesh) for size in sizes]
             losses = [
-                Loss(objective, some, context) for some in ([rows] if batching.is_full else batches)
+                Loss(on_batches, some, context)
+                for some in ([rows] if batching.is_full else batches)
             ]
             method = traced_method(optimizer, rate, layout, params, losses, limits)
 
-    steps = 0 if isinstance(method, Automatic) else int(budget.end(batching.steps))
+    on_batches, on_all_rows, evaluation, method, limits, start = placement.put(
+        (on_batches, on_all_rows, evaluation, method, limits, Start(params, model, seed))
+    )
+    parts = (on_batches, evaluation, rows, method, limits, rule.test, held_out, start, resumed)
+    traced = is_staging() or is_traced((parts, rule.tolerance))
+    on_host = (
+        not traced
+        and placement.mesh is None
+        and plan.keeps_books_on_host(placement.platform, cost.parameters)
+    )
+    steps = 0 if method.traits.is_monotone else int(budget.end(batching.steps))
     settings = Settings(
         stochastic=stochastic,
         keyed=extras.key,
         path=checks.flag("path", call.path),
         sign=call.sign,
         resolutions=tuple(float(jnp.finfo(slot.dtype).eps) for slot in layout.trained),
+        is_traced=traced,
+        on_host=on_host,
+        algebra_on_host=on_host and plan.does_algebra_on_host(cost.parameters, len(params)),
         unroll=plan.unrolling(placement.platform, steps, step_flops),
     )
     block = plan.block_length(batching, cost.data_bytes, placement.platform, source.is_streamed)
     problem = Problem(
-        objective=placement.put(objective),
-        evaluation=placement.put(evaluation),
+        on_batches=on_batches,
+        on_all_rows=on_all_rows,
+        evaluation=evaluation,
         rows=rows,
-        method=placement.put(method),
-        limits=placement.put(limits),
+        method=method,
+        limits=limits,
         rule=rule.test,
         tolerance=None if stochastic else rule.tolerance,
         held_out=held_out,
-        batching=dataclasses.replace(batching, block=block),
+        batching=dataclasses.replace(
+            batching, block=block, last_apart=plan.compiles_last_step_apart(step_flops)
+        ),
         settings=settings,
     )
-    start = placement.put(Start(params, model, seed, None))
     return Prepared(problem, start, budget, layout, placement, [source, *held_out_sources])
+
+
+def _as_array(number: Tree) -> np.ndarray:
+    return np.asarray(number, jnp.result_type(number))
 
 
 def _a_key() -> jax.Array:

@@ -17,13 +17,13 @@ from jaxgd._api.prepare import prepare
 from jaxgd._data.dataset import read_data
 from jaxgd._data.loader import is_loader
 from jaxgd._data.placement import Placement, default_platform, requested_placement
-from jaxgd._loop.state import Status
 from jaxgd._methods.optimizer_tracer import checked_rate
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.params import split_params
 from jaxgd._options import Constraints
 from jaxgd._result.result import Result
 from jaxgd._result.sweep_result import SweepResult
+from jaxgd._status import Status
 from jaxgd._trees import Tree
 from jaxgd._warnings import ConvergenceWarning, outside_level
 
@@ -181,6 +181,6 @@ def _group_size(loss: Callable[..., Any], arguments: dict[str, Any]) -> int:
     problem, start, *_ = prepare(
         Call(loss, **{k: v for k, v in arguments.items() if k in Call.__annotations__})
     )
-    widest = problem.objective.widest(problem.rows.count)
+    widest = problem.on_all_rows.widest(problem.rows.count)
     size = sum(leaf.size for leaf in start.params)
     return max(1, _GROUP_BYTES // (4 * (3 * widest + 32 * size + 8 * min(size, 256) ** 2)))

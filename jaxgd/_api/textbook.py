@@ -13,7 +13,7 @@ from jaxgd import stop
 from jaxgd._api.minimize import minimize
 from jaxgd._data.arrays import as_numeric
 from jaxgd._loop.history import capacity_for
-from jaxgd._loop.state import Status
+from jaxgd._status import Status
 
 
 def gradient_descent(

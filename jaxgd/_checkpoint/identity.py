@@ -1,5 +1,6 @@
 """Recognises the problem that a checkpoint was made for, in another process or release."""
 
+import dataclasses
 import functools
 import hashlib
 import re
@@ -10,71 +11,77 @@ import jax
 import numpy as np
 import optax
 
+from jaxgd._backend import like_xla
+from jaxgd._checkpoint.data_identity import data_digest, digest, is_another_loader, loader_identity
+from jaxgd._checkpoint.schema import on_host
 from jaxgd._data.source import Source
-from jaxgd._loop.advance import advance
-from jaxgd._loop.state import Problem
-from jaxgd._methods.transformation import TracedMethod
+from jaxgd._loop.problem import Problem
 from jaxgd._objective.loss import ONE_ROW
 from jaxgd._run.driver import Run
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Tree, is_key, nodes_where, norm
+from jaxgd._trees import Tree, difference, nodes_where, norm
+from jaxgd.stop import Test
 
 _TRIAL_STEPS = 2
 
 
-def on_host(leaf: Any) -> np.ndarray:
-    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        from jax.experimental import multihost_utils
-
-        return multihost_utils.process_allgather(leaf, tiled=True)
-    return np.asarray(leaf)
-
-
-def identify(run: Run) -> dict[str, Any]:
+def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
     """Of a run that has not yet begun."""
-    problem, state, prepared = run.problem, run.state, run.prepared
-    batching = problem.batching
-    until = state.clock.step + np.int32(_TRIAL_STEPS)
-    trial = advance(
-        problem, state._replace(status=np.asarray(state.status)), np.int32(until), np.int32(0)
-    )
-    moved = norm([new - old for new, old in zip(trial.params, state.params)])
-    if not isinstance(problem.method, TracedMethod):  # jaxgd's own methods may be improved
-        moved = 0 * moved
+    problem, state, batching = run.problem, run.state, run.problem.batching
+    trial = dataclasses.replace(run, end=0)
+    trial.advance(run.clock.step + _TRIAL_STEPS)
+    with like_xla():
+        moved = norm(difference(*(list(map(on_host, s.params)) for s in (trial.state, state))))
+        if not problem.method.traits.is_users:  # jaxgd's own methods may be improved
+            moved = 0 * moved
     software = [jax.__version__, optax.__version__, _own_source()]
     return {
         "always": {
             "parameters": [
-                [slot.name for slot in prepared.layout.trained],
-                _digest((state.params, prepared.layout.held)),
+                [slot.name for slot in run.layout.trained],
+                digest((state.params, run.layout.held)),
             ],
-            "data": list(map(_data_digest, prepared.sources)),
-            "seed": on_host(state.seed).tolist(),
+            "data": list(map(data_digest, sources)),
+            "seed": on_host(state.origin.seed).tolist(),
             "batching": [batching.size, batching.shuffle, batching.drop_last],
             "direction": problem.settings.sign,
         },
         # The text of a traced function is comparable only under the same software.
         "software": [
             *software,
-            prepared.placement.platform,
+            run.placement.platform,
             problem.rows.__class__.__name__,
-            str(prepared.placement.mesh),
+            str(run.placement.mesh),
         ],
         "programs": {
-            "loss": _program_digest(_traced_losses(problem, prepared.sources[0])),
+            "loss": _program_digest(_traced_losses(problem, sources[0])),
             "optimizer": _program_digest(problem.method),
             "constraints": _program_digest(problem.limits),
         },
-        "loaders": list(map(_loader_identity, prepared.sources)),
-        "trial": [float(trial.tally.first_loss), float(moved)],
+        "loaders": list(map(loader_identity, sources)),
+        "trial": [float(trial.state.trend.first), float(moved)],
     }
+
+
+def ending_of(run: Run) -> list[Any]:
+    """All that decides when the run ends."""
+
+    def described(node: Tree) -> Tree:
+        if isinstance(node, Test):
+            return [node.fires.__name__, described(node.settings)]
+        if isinstance(node, tuple):
+            return list(map(described, node))
+        return None if node is None else float(node)
+
+    problem = run.problem
+    patience = problem.held_out and problem.held_out.patience
+    return described((run.end, problem.tolerance, problem.rule, patience))
 
 
 def first_difference(
     saved: dict[str, Any], current: dict[str, Any], sources: list[Source]
 ) -> str | None:
-    if any(map(_is_another_loader, saved.get("loaders", ()), current["loaders"], sources)):
+    if any(map(is_another_loader, saved.get("loaders", ()), current["loaders"], sources)):
         return "data"
     groups = ["always"] + ["programs"] * (saved["software"] == current["software"])
     for group in groups:
@@ -93,18 +100,10 @@ def _own_source() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _digest(tree: Tree) -> str:
-    digest = hashlib.sha256()
-    for array in map(on_host, jax.tree.leaves(tree)):
-        digest.update(f"{array.dtype.name}{array.shape}".encode())
-        digest.update(array.ravel().view(np.uint8).data)
-    return digest.hexdigest()
-
-
 def _traced_losses(problem: Problem, source: Source) -> Tree:
-    objective, size = problem.objective, problem.batching.size
+    objective, size = problem.on_batches, problem.batching.size
     if not source.rereads_loader:
-        return objective, problem.evaluation
+        return objective, problem.on_all_rows, problem.evaluation
     # The other row counts depend on how far the budget reaches.
     rows = min(size, objective.chunking.size or size)
     loss = objective.losses[ONE_ROW if objective.per_example else rows]
@@ -116,39 +115,4 @@ def _program_digest(tree: Tree) -> str:
     text = re.sub(
         r"0x[0-9a-f]+|\S*\.py\S*", "", "".join(str(node.program.jaxpr) for node in traces)
     )
-    return _digest((np.frombuffer(text.encode(), np.uint8), tree))
-
-
-def _data_digest(source: Source) -> str | None:
-    dataset = source.dataset
-    if source.rereads_loader:
-        return None
-    if not source.is_streamed:
-        return _digest(list(map(_as_used, dataset.leaves)))
-    starts = np.linspace(0, max(0, dataset.rows - 64), 256).astype(int).tolist()
-    samples = [np.asarray(leaf[start : start + 64]) for leaf in dataset.leaves for start in starts]
-    return _digest((np.int64(dataset.rows), list(map(_as_used, samples))))
-
-
-def _loader_identity(source: Source) -> dict[str, Any] | None:
-    if (loader := source.loader) is None or loader.one_shot:
-        return None
-    return {
-        "rows": None if loader.may_go_on else loader.dataset.rows,
-        "opening": _digest(loader.opening),
-    }
-
-
-def _is_another_loader(saved: Any, current: Any, source: Source) -> bool:
-    if source.loader is None or saved is None or current is None:
-        return False
-    if saved["rows"] and current["rows"] and saved["rows"] != current["rows"]:
-        return True
-    # Another first batch proves nothing of a loader that shuffles or augments.
-    repeats = lambda loader: _digest(next(loader.batches())) == current["opening"]
-    return saved["opening"] != current["opening"] and all(map(repeats, [source.loader] * 3))
-
-
-def _as_used(leaf: Any) -> np.ndarray:
-    array = on_host(leaf)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    return digest((np.frombuffer(text.encode(), np.uint8), tree))

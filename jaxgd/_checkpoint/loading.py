@@ -2,17 +2,17 @@
 
 import collections
 import os
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgd._checkpoint import schema
 from jaxgd._checkpoint.store import Saved, Store
 from jaxgd._loop.state import Clock
 from jaxgd._objective.layout import Constant, Layout, Trained
 from jaxgd._result.messages import Notes
-from jaxgd._result.result import Record, Result
-from jaxgd._run.finish import Outcome
+from jaxgd._result.record import Metrics, Outcome, Record
+from jaxgd._result.result import Result
 from jaxgd._trees import Tree
 from jaxgd._verdict.diagnosis import Diagnosis
 
@@ -35,28 +35,19 @@ def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
         Trained(name, np.dtype(dtype), positive)
         for name, dtype, positive in saved.header["trained"]
     ]
-
-    def below(prefix: str) -> Any:
-        found = {
-            n.removeprefix(prefix + "/"): a
-            for n, a in saved.arrays.items()
-            if n.startswith(prefix + "/")
-        }
-        return saved.arrays.get(prefix, found or None)
-
-    scalars = {name: below(f"outcome/{name}") for name in ("loss", "status", "first_loss")}
-    outcome = Outcome(list(below("outcome/params").values()), below("outcome/model"), **scalars)
-    history = {
-        name: below(f"state/history/{name}") for name in ("scalars", "aux", "validation", "params")
-    }
+    arrays = saved.arrays
+    outcome = Outcome(**schema.fields(schema.OUTCOME, arrays))
+    outcome = outcome._replace(params=list(schema.below(arrays, "outcome/params").values()))
+    columns = ("scalars", "aux", "validation", "params")
+    history = {name: schema.below(arrays, f"history/{name}") for name in columns}
     history["params"] = history["params"] and list(history["params"].values())
     record = Record(
         _layout(trained, outcome.params, like),
         outcome,
-        Clock(**below("state/clock")),
-        below("state/recorded"),
+        Clock(**schema.fields(schema.CLOCK, arrays)),
+        arrays["recorded"],
         history,
-        Diagnosis(**below("diagnosis")),
+        Diagnosis(**schema.fields(schema.DIAGNOSIS, arrays)),
         saved_metrics(saved),
         None,
     )
@@ -81,7 +72,7 @@ def _layout(trained: list[Trained], params: list[np.ndarray], like: Tree) -> Lay
     return Layout([], tuple(slots), structure)
 
 
-def saved_metrics(saved: Saved) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def saved_metrics(saved: Saved) -> Metrics:
     return {
         name: (saved.arrays[f"metrics/{at}/0"], saved.arrays[f"metrics/{at}/1"])
         for at, name in enumerate(saved.header["metrics"])

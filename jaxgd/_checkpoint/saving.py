@@ -1,26 +1,28 @@
 """Saves a run as it goes, and picks it up again."""
 
+import contextlib
 import dataclasses
 import numbers
 import os
 import signal
-import threading
 import time
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd._checkpoint.identity import first_difference, identify, on_host
+from jaxgd._checkpoint import schema
+from jaxgd._checkpoint.identity import ending_of, first_difference, identify
 from jaxgd._checkpoint.loading import saved_metrics
 from jaxgd._checkpoint.store import Saved, Store
-from jaxgd._loop.state import RUNNING, Status
+from jaxgd._data.source import Source
 from jaxgd._options import Checkpoint
 from jaxgd._result.messages import Notes
-from jaxgd._result.result import Record
+from jaxgd._result.record import Outcome, Record
+from jaxgd._run import interrupts
+from jaxgd._run.continuing import Change, continued, with_loader_rows
 from jaxgd._run.driver import Hook, Run
-from jaxgd._run.finish import Outcome
-from jaxgd._trees import Tree, is_key
+from jaxgd._status import Status
 from jaxgd._verdict.diagnosis import Diagnosis
 
 _DEFAULT_SECONDS, _LARGEST_SHARE = 10.0, 0.03
@@ -40,79 +42,62 @@ def checked_checkpoint(checkpoint: Any) -> Checkpoint | None:
 
 
 class Saving(Hook):
-    def __init__(self, checkpoint: Checkpoint, run: Run, notes: Notes) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, run: Run, sources: list[Source], notes: Notes
+    ) -> None:
         self._store, self._seconds = Store(checkpoint.directory), checkpoint.seconds
         self._run, self._notes = run, notes
-        self._signal = 0
-        self._handlers: dict[int, Any] = {}
+        self._deferring, self._signals = contextlib.ExitStack(), list[int]()
         saved = self._store.newest()
-        self._identity = identify(run)
+        self._identity = identify(run, sources)
         self._finished_at: int | None = None
         if saved is not None:
-            self._restore(saved)
+            self._restore(saved, sources)
         elif not os.access(_nearest_existing(self._store.directory), os.W_OK):
             raise PermissionError(f"Cannot write checkpoints to {self._store.directory}.")
         run.agreed(0)  # nobody writes until everybody has read
         self._schedule(0)
 
-    def _restore(self, saved: Saved) -> None:
+    def _restore(self, saved: Saved, sources: list[Source]) -> None:
         run = self._run
-        stored = {name: array for name, array in saved.arrays.items() if name.startswith("state/")}
-        fresh = _named("state", run.state)
-        outline = lambda arrays: {
-            n: (a.dtype, a.shape) for n, a in arrays.items() if "rule_memory" not in n
-        }
-        difference = first_difference(
-            saved.header["identity"], self._identity, run.prepared.sources
-        )
-        if difference or outline(stored) != outline(fresh):
+        difference = first_difference(saved.header["identity"], self._identity, sources)
+        old = schema.restored(run.problem.method, saved.arrays, run.state)
+        if difference or old is None:
             raise ValueError(
                 f"{self._store.directory} holds a run that differs in its"
                 f" {difference or 'optimizer, path, aux or validation'}. It is untouched; give"
                 " this call a directory of its own."
             )
-        leaves = [
-            _placed_like(stored.get(name, fresh[name]), like)
-            for name, like in zip(fresh, jax.tree.leaves(run.state))
-        ]
-        run.state = jax.tree.unflatten(jax.tree.structure(run.state), leaves)
-        if run.problem.tolerance is None and run.state.status == Status.CONVERGED:
-            run.state = run.state.with_status(True, RUNNING)
+        # A save of format 1 does not say on what terms it ended, so only its verdict is renewed.
+        terms = saved.header.get("ending")
+        reopens = old.status == Status.CONVERGED if terms is None else terms != ending_of(run)
+        change = Change(ending=bool(reopens and old.status != Status.DIVERGED))
+        old = with_loader_rows(old, run.problem, sources[0])
+        run.state = run.problem.apply(continued, old, run.state, change)
         run.metrics = {
-            name: (list(at), list(values)) for name, (at, values) in saved_metrics(saved).items()
+            name: (at.tolist(), list(values)) for name, (at, values) in saved_metrics(saved).items()
         }
         self._finished_at = run.clock.step if saved.header["finished"] else None
 
     def __enter__(self) -> "Saving":
         # Signals wait for the segment's end, so that none can land in the middle of a save.
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    self._handlers[number] = signal.signal(number, self._note_signal)
+        deferred = interrupts.deferred(signal.SIGINT, signal.SIGTERM)
+        self._signals = self._deferring.enter_context(deferred)
         return self
 
-    def _note_signal(self, number: int, frame: Any) -> None:
-        if self._signal == number == signal.SIGINT:  # a second Ctrl-C will not wait
-            raise KeyboardInterrupt
-        self._signal = number
-
     def after_segment(self, run: Run) -> None:
-        signalled = -run.agreed(-self._signal)
+        signalled = -run.agreed(-max(self._signals, default=0))
         if signalled or run.agreed(time.perf_counter() >= self._due):
             self.save(None)
         if signalled:
-            self._signal = signalled
-            self.__exit__()
+            self._signals.append(signalled)
+            self._deferring.close()
             self.__enter__()  # the user's own handler may have returned
 
     def __exit__(self, *error: Any) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
-        number, self._signal = self._signal, 0
-        if error and error[0] is KeyboardInterrupt and not number and self._unsaved:
-            self.save(None)
-        if number:
-            signal.raise_signal(number)
+        with self._deferring:
+            if error[0] is KeyboardInterrupt and self._unsaved:
+                self.save(None)
 
     @property
     def _unsaved(self) -> bool:
@@ -123,31 +108,32 @@ class Saving(Hook):
         run, began = self._run, time.perf_counter()
         if self._finished_at == run.clock.step:
             return
-        state, layout = run.state, run.prepared.layout
+        state, layout = run.state, run.layout
         if record is None:
-            params = run.problem.reported(state)
-            unmeasured = np.full((), np.nan, state.tally.first_loss.dtype)
+            first, unfinished = state.trend.first, np.int32(Status.BUDGET)
+            unmeasured = np.full((), np.nan, first.dtype)
             outcome = Outcome(
-                params, state.model, unmeasured, np.int32(Status.BUDGET), state.tally.first_loss
+                *run.problem.point(run.problem.fetch(state)), unmeasured, unfinished, first
             )
         else:
             outcome = record.outcome
         arrays = (
-            _named("state", state)
-            | _named("outcome", outcome)
-            | _named("diagnosis", Diagnosis() if record is None else record.diagnosis)
-            | _named("metrics", list(run.recorded_metrics().values()))
+            schema.stored(schema.state_table(run.problem.method), state)
+            | schema.stored(schema.OUTCOME, outcome)
+            | schema.stored(schema.DIAGNOSIS, Diagnosis() if record is None else record.diagnosis)
+            | schema.named("metrics", list(run.recorded_metrics().values()))
         )
         header = {
             "identity": self._identity,
             "finished": record is not None,
+            "ending": ending_of(run),
             "notes": dataclasses.asdict(self._notes),
             "trained": [
                 (slot.name, np.dtype(slot.dtype).name, slot.positive) for slot in layout.trained
             ],
             "metrics": list(run.metrics),
         }
-        if jax.process_index() == 0 or run.prepared.placement.mesh is None:
+        if jax.process_index() == 0 or run.placement.mesh is None:
             self._store.write(Saved(header, arrays))
         run.agreed(0)
         self._schedule(time.perf_counter() - began)
@@ -156,17 +142,6 @@ class Saving(Hook):
         automatic = max(_DEFAULT_SECONDS, last_took / _LARGEST_SHARE)
         self._due = time.perf_counter() + (automatic if self._seconds is None else self._seconds)
         self._saved_at = self._run.clock.step
-
-
-def _named(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
-    name = lambda path: f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
-    return {name(path): on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _placed_like(array: Any, like: Any) -> Any:
-    if is_key(like):
-        array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-    return jax.device_put(array, like.sharding if like.committed else None)
 
 
 def _nearest_existing(path: Any) -> Any:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgd._checkpoint.migration import migrated
 from jaxgd._optional import require
 from jaxgd._warnings import outside_level
 
-FORMAT = 1
+FORMAT = 2
 _SAVE = re.compile(r"jaxgd-(\d{8})(\.partial.*)?")
 
 
@@ -118,7 +119,7 @@ class Store:
             name: np.ndarray(shape, dtype, tree["values"], offset).copy()
             for name, (dtype, shape, offset) in header["arrays"].items()
         }
-        return Saved(header, arrays)
+        return Saved(header, migrated(header, arrays))
 
 
 def _packed(saved: Saved) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Chooses where a run happens, and moves its arrays there."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,23 @@ class Placement:
     def put(self, tree: Tree) -> Tree:
         """Moves what the user has not placed. Small host arrays travel with each call instead."""
         return jax.tree.map(self._put, tree)
+
+    def copy(self, tree: Tree) -> Tree:
+        """The same, in memory that nobody else holds. A call copies host arrays in any case."""
+        fresh = lambda leaf: jax.device_put(
+            leaf, leaf.sharding if leaf.committed else None, may_alias=False
+        )
+        is_placed = self.device is not None or self.mesh is not None
+        tree = self.put(tree) if is_placed else tree
+        return jax.tree.map(lambda leaf: fresh(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
+
+    def for_user(self, tree: Tree) -> Tree:
+        """JAX arrays, where the run happened."""
+        return jax.device_put(tree, self.device) if self.mesh is None else tree
+
+    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+        """So that a program whose arguments are all on the host runs here too."""
+        return contextlib.nullcontext() if self.device is None else jax.default_device(self.device)
 
     def put_rows(self, leaves: Leaves, split: bool) -> Leaves:
         """With `split`, each device holds only its share of the rows."""

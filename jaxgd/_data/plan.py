@@ -52,6 +52,21 @@ def belongs_on_host(step_flops: float) -> bool:
     return step_flops <= 4000
 
 
+def compiles_last_step_apart(step_flops: float) -> bool:
+    """XLA makes one kernel of a tiny hot loop, but not of one that also hands on its gradient."""
+    return step_flops <= 2048
+
+
+def keeps_books_on_host(platform: str, parameters: int) -> bool:
+    """A CPU's arrays are the host's already. From a GPU, only small ones are worth fetching."""
+    return platform == "cpu" or parameters <= 2**14
+
+
+def does_algebra_on_host(parameters: int, leaves: int) -> bool:
+    """XLA does long vectors' algebra twice as fast as NumPy, but compiles many leaves slowly."""
+    return parameters <= 2**15 or leaves > 32
+
+
 def unrolling(platform: str, steps: int, step_flops: float) -> int:
     """A GPU loop waits for the host on each trip. Unrolling takes seconds, so it must be earned."""
     return 16 if platform != "cpu" and steps >= 50_000 and step_flops <= 1e8 else 1

@@ -1,14 +1,18 @@
 """Data as the compiled loop sees it: rows that can be read in order or in an epoch's order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgd._backend import Array, is_key
 from jaxgd._data.shuffle import shuffled
+from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves, Tree, pytree, static, zeros_like
 
 # Bytes. Such rows are read at full speed one at a time, so gathering ahead only adds a copy.
@@ -23,7 +27,7 @@ class Rows(Protocol):
         """`size` rows in stored order."""
 
     def batches(
-        self, seed: jax.Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
+        self, seed: Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
     ) -> Leaves:
         """`number` batches from position `start` of an epoch; no seed means stored order.
 
@@ -52,7 +56,7 @@ class Resident:
         return [self._spread(leaf if size == self.count else cut(leaf)) for leaf in self.leaves]
 
     def batches(
-        self, seed: jax.Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
+        self, seed: Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
     ) -> Leaves:
         offsets = jnp.arange(number * size, dtype=jnp.int32)
         positions = start + jnp.minimum(offsets, self.count - 1 - start)
@@ -72,11 +76,14 @@ class Resident:
         return [self._spread(leaf, split=False) for leaf in leaves]
 
     def sample(self, size: int) -> "Resident":
-        """A fixed random subset."""
-        chosen = shuffled(jnp.zeros(2, jnp.uint32), jnp.int32(0), jnp.arange(size), self.count)
-        return dataclasses.replace(self, leaves=self._take(chosen))
+        """A fixed random subset: one row from each of `size` equal stretches."""
+        edges = np.linspace(0, self.count, size + 1).astype(np.int32)
+        chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:], dtype=np.int32)
+        if all(map(_is_in_host_memory, self.leaves)):
+            return Resident([np.asarray(leaf)[chosen] for leaf in self.leaves])
+        return Resident(compiled(Resident._take)(self, chosen), self.mesh)
 
-    def _take(self, chosen: jax.Array) -> Leaves:
+    def _take(self, chosen: Array) -> Leaves:
         return [
             jnp.asarray(leaf).at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
             for leaf in self.leaves
@@ -89,6 +96,11 @@ class Resident:
         return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
 
 
+def _is_in_host_memory(leaf: jax.Array) -> bool:
+    is_concrete = not isinstance(leaf, jax.core.Tracer) and not is_key(leaf)
+    return is_concrete and all(device.platform == "cpu" for device in leaf.devices())
+
+
 @dataclasses.dataclass(frozen=True)
 class Chunking:
     """How a mean over many rows is split. `size` None: it must not be."""
@@ -96,8 +108,14 @@ class Chunking:
     size: int | None = None
     together: int = 1  # chunks issued at once, which XLA's CPU runtime spreads over the cores
 
-    def merged(self) -> "Chunking":
-        return Chunking(self.size and self.size * self.together)
+    def merged(self, rows: int) -> "Chunking":
+        """One chunk at a time; if possible with no rows left over, which take a second compile."""
+        if self.size is None or self.together == 1:
+            return self
+        most = self.size * self.together
+        fewest = -(-rows // most)
+        even = (rows // count for count in range(fewest, 2 * fewest) if rows % count == 0)
+        return Chunking(next(even, most))
 
     def sizes(self, rows: int) -> set[int]:
         """The row counts that `average` will ask for."""
@@ -113,7 +131,8 @@ def average(function: Callable[[Leaves, Tree], Tree], rows: Rows, chunking: Chun
         return function(rows.slice(0, count), 0)
     trips, left_over = divmod(count, size * chunking.together)
 
-    def share(start: jax.Array | int, size: int) -> Tree:
+    @functools.partial(jax.jit, static_argnums=1)  # so that each size is traced once
+    def share(start: jax.Array, size: int) -> Tree:
         mean = function(rows.slice(start, size), start)
         return jax.tree.map(lambda leaf: leaf * (size / count), mean)
 
@@ -129,7 +148,7 @@ def average(function: Callable[[Leaves, Tree], Tree], rows: Rows, chunking: Chun
         lost = jax.tree.map(lambda t, new, old: t - (new - old), term, grown, running)
         return grown, jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), lost)
 
-    nothing = zeros_like(jax.eval_shape(lambda: share(0, size)))
+    nothing = zeros_like(jax.eval_shape(lambda: share(jnp.int32(0), size)))
     mean, lost = jax.lax.fori_loop(jnp.int32(0), jnp.int32(trips), trip, (nothing, nothing))
     if not left_over:
         return add(mean, lost)
@@ -138,6 +157,7 @@ def average(function: Callable[[Leaves, Tree], Tree], rows: Rows, chunking: Chun
     return add(mean, lost, share(start, left_over))
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Batching:
     """How an epoch is cut into steps. The three modes differ in nothing else."""
@@ -147,6 +167,7 @@ class Batching:
     shuffle: bool = True
     drop_last: bool = False
     block: int = 1  # batches gathered at once, which hides the latency of reading random rows
+    last_apart: bool = False  # even if its batch is not short
 
     @property
     def is_full(self) -> bool:
@@ -155,6 +176,11 @@ class Batching:
     @property
     def steps(self) -> int:
         return self.rows // self.size if self.drop_last else -(-self.rows // self.size)
+
+    @property
+    def hot_steps(self) -> int:
+        """The steps of the hot loop: all of them, unless the last is compiled apart."""
+        return self.steps - (self.last_apart or self.last_size < self.size)
 
     @property
     def last_size(self) -> int:

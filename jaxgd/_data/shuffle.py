@@ -6,24 +6,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._backend import Array, Scalar, namespace
+
 _RANKED_UP_TO = 128
 
 
-def mix(bits: jax.Array) -> jax.Array:
+def mix(bits: Scalar) -> Scalar:
     """A bijection of uint32 in which every input bit affects every output bit."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
     return bits ^ (bits >> 16)
 
 
-def random_signs(salt: jax.Array | int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    """Reproducible ±1, far cheaper to compile than `jax.random`."""
-    counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    bits = mix(mix(counter) ^ mix(jnp.asarray(salt).astype(jnp.uint32) + np.uint32(0x9E3779B9)))
-    return jnp.where(bits >> 31 == 0, 1, -1).astype(dtype)
+def random_signs(salt: Scalar, like: Array) -> Array:
+    """A reproducible vector of ±1, the same on the host and far cheaper than `jax.random`."""
+    xp = namespace(like)
+    salted = xp.asarray([salt]).astype(xp.uint32) + np.uint32(0x9E3779B9)
+    bits = mix(mix(xp.arange(len(like), dtype=xp.uint32)) ^ mix(salted))
+    return xp.where(bits >> 31 == 0, 1, -1).astype(like.dtype)
 
 
-def shuffled(seed: jax.Array, epoch: jax.Array, positions: jax.Array, rows: int) -> jax.Array:
+def shuffled(seed: Array, epoch: jax.Array, positions: jax.Array, rows: int) -> jax.Array:
     """The rows at `positions` (each below `rows`) of this epoch's permutation."""
     key = mix(mix(mix(seed[0] + np.uint32(0x9E3779B9)) ^ seed[1]) + epoch.astype(jnp.uint32))
     walk = _by_rank if rows <= _RANKED_UP_TO else _by_feistel

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
+from jaxgd._backend import Array
 from jaxgd._data.rows import Resident
 from jaxgd._trees import Leaves, pytree, static
 
@@ -83,7 +83,7 @@ class Streamed:
         return self._fetch(None, IN_STORED_ORDER, start, size)
 
     def batches(
-        self, seed: jax.Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
+        self, seed: Array | None, epoch: jax.Array, start: jax.Array, number: int, size: int
     ) -> Leaves:
         block = self._fetch(seed, epoch, start, number * size)
         return [leaf.reshape(number, size, *leaf.shape[1:]) for leaf in block]
@@ -96,6 +96,9 @@ class Streamed:
         packed = jnp.stack([jnp.asarray(n).astype(jnp.int32) for n in numbers])
         shapes = [jax.ShapeDtypeStruct((size, *like.shape), like.dtype) for like in self.row]
         if self.on_host:
+            # Imported late: no other feature should depend on an experimental module.
+            from jax.experimental.buffer_callback import buffer_callback
+
             return buffer_callback(_fill_buffers, shapes)(packed)
         return _fetch_copy(shapes, packed)
 

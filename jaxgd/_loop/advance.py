@@ -1,167 +1,146 @@
-"""The one loop."""
-
-from typing import Any
+"""The one loop. It is compiled, unless its method can step on the host."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgd._data.rows import Rows
+from jaxgd._backend import Scalar, like_xla, namespace, select, while_loop
 from jaxgd._loop import history
-from jaxgd._loop.monitors import Epoch, close_epoch, history_entry
-from jaxgd._loop.state import MOST_STEPS, RUNNING, Clock, Problem, State, Status, Tally
-from jaxgd._methods.choice import evaluate
-from jaxgd._methods.transformation import take_step
-from jaxgd._objective.loss import Loss
-from jaxgd._staging import lockstep as lanes
-from jaxgd._staging.cache import compiled
-from jaxgd._trees import Leaves, Scalar, Tree, all_finite, cast_like, select, zeros_like
+from jaxgd._loop.monitors import UNKNOWN, Epoch, close_epoch, history_entry
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import Clock, Origin, Point, State
+from jaxgd._loop.steps import batch_step, hot_batches, take_step
+from jaxgd._staging import lockstep
+from jaxgd._staging.cache import bound
+from jaxgd._status import MAYBE_DIVERGED, MOST_STEPS, RUNNING, Status
+from jaxgd._trees import Tree, all_finite, cast_like, zeros_like
 
 
-@compiled
-def advance(problem: Problem, state: State, until: Scalar, end: Scalar) -> State:
-    """Steps on to step `until`, unless the run ends or needs a review. The budget ends at `end`."""
+def advance(problem: Problem, state: State, until: Scalar, end: Scalar, donate: bool) -> State:
+    """Steps on to step `until`, unless the run ends or needs a review. The budget ends at `end`.
 
-    def unfinished(state: State) -> jax.Array:
-        return lanes.any_run(_is_due(state, until)) & (lanes.least(state.status) >= RUNNING)
+    On the host it may overwrite the arrays of `state`; when compiled, only with `donate`.
+    """
+    if problem.steps_on_host:
+        with like_xla():
+            return _advance(problem, state, state.origin, until, end)
+    program = bound(_advance, problem, donate=donate)
+    new = program(state.without_origin(), state.origin._replace(params=[]), until, end)
+    return new._replace(origin=state.origin)
+
+
+def _advance(problem: Problem, state: State, origin: Origin, until: Scalar, end: Scalar) -> State:
+    def unfinished(state: State) -> Scalar:
+        due = _is_due(state, until)
+        if not problem.settings.is_traced:
+            return due
+        return lockstep.any_run(due) & (lockstep.least(state.status) >= RUNNING)
 
     def trips(state: State) -> State:
-        state = _trip(problem, state, until, end, None)
-        if problem.batching.is_full:
-            for _ in range(problem.settings.unroll - 1):
-                state = _trip(problem, state, until, end, unfinished(state))
+        state = _trip(problem, state, origin, until, end, None)
+        for _ in range(problem.settings.unroll - 1 if problem.batching.is_full else 0):
+            state = _trip(problem, state, origin, until, end, unfinished(state))
         return state
 
-    return jax.lax.while_loop(unfinished, trips, state)
+    return while_loop(unfinished, trips, state)
 
 
-def _is_due(state: State, until: jax.Array) -> jax.Array:
+def _is_due(state: State, until: Scalar) -> Scalar:
     return (state.status == RUNNING) & (state.clock.step < until)
 
 
 def _trip(
-    problem: Problem, state: State, until: jax.Array, end: jax.Array, wanted: jax.Array | None
+    problem: Problem,
+    state: State,
+    origin: Origin,
+    until: Scalar,
+    end: Scalar,
+    wanted: Scalar | None,
 ) -> State:
-    """One block of steps (an epoch, with full batches) for the runs that are furthest behind."""
-    due = _is_due(state, until)
-    earliest = lanes.least(jnp.where(due, state.clock.step, MOST_STEPS))
-    active = due & (state.clock.step == earliest)
-    clock = Clock(*(lanes.least(lanes.if_active(active, n, MOST_STEPS)) for n in state.clock))
-
-    buffers, old = state.history, state._replace(history={})
-    new = old._replace(clock=clock, status=jnp.int32(RUNNING))
+    """An epoch, or part of one. With `wanted` false it changes nothing."""
+    clock, active = (
+        _furthest_behind(state, until) if problem.settings.is_traced else (state.clock, None)
+    )
+    old = state._replace(history={}).without_origin()
+    new = old._replace(clock=clock, status=np.int32(RUNNING), origin=origin)
     if problem.batching.is_full:
-        new, entry = _last_step(problem, new, problem.rows, end)
+        new, entry = _full_batch(problem, new, end)
     else:
-        new, entry = _block(problem, new, until, end)
-    new = new._replace(recorded=clock.epoch + 1)
+        new, entry = _mini_batches(problem, new, until, end)
+    new = new._replace(recorded=clock.epoch + 1).without_origin()
 
-    slot = history.slot_of(clock.epoch, history.capacity_of(buffers))
-    kept = (old, history.entry_at(buffers, slot))
-    if wanted is None:
-        new, entry = lanes.if_active(active, (new, entry), kept)
-    else:
-        new, entry = select(active & wanted, (new, entry), kept)
-    constant: dict[str, Any] = {"seed": state.seed, "start": state.start, "cut": state.cut}
-    return new._replace(history=history.written(buffers, slot, entry), **constant)
-
-
-def _block(problem: Problem, state: State, until: jax.Array, end: jax.Array) -> tuple[State, Tree]:
-    batching, clock = problem.batching, state.clock
-    first = clock.batch - jax.lax.rem(clock.batch, jnp.int32(batching.block))
-    seed = state.seed if batching.shuffle else None
-    block = problem.rows.batches(
-        seed, clock.epoch, first * batching.size, batching.block, batching.size
-    )
-    allowed = clock.batch + jnp.minimum(until - clock.step, batching.block)
-    stop = jnp.minimum(jnp.minimum(first + batching.block, batching.steps - 1), allowed)
-    state = _plain_steps(problem, state, block, clock.batch - first, stop - first)
-    state = state._replace(clock=Clock(clock.step + stop - clock.batch, clock.epoch, stop))
-
-    tally = state.tally
-    summed = jax.tree.map(jnp.add, tally.epoch, tally.block)
-    flushed = tally._replace(block=zeros_like(summed), epoch=summed)
-    state = state._replace(tally=select(stop == first + batching.block, flushed, tally))
-
-    def last_step() -> tuple[State, Tree]:
-        batch = [
-            leaf[(batching.steps - 1) % batching.block, : batching.last_size] for leaf in block
-        ]
-        return _last_step(problem, state, problem.rows.as_batch(batch), end)
-
-    def carry_on() -> tuple[State, Tree]:
-        means = jax.tree.map(lambda leaf: leaf / (stop - tally.skipped), summed)
-        return state, history_entry(problem, state, cast_like(means, summed), state.epoch_params)
-
-    closes = (stop == batching.steps - 1) & (stop < first + batching.block) & (stop < allowed)
-    new, entry = jax.lax.cond(closes, last_step, carry_on)
-    return new.with_status(~all_finite(new.params), Status.DIVERGED), entry
+    slot = history.slot_of(clock.epoch, history.capacity_of(state.history))
+    kept = lambda: (old, history.entry_at(state.history, slot))
+    if active is not None:
+        new, entry = lockstep.if_active(active, (new, entry), kept())
+    if wanted is not None:
+        new, entry = select(wanted, (new, entry), kept())
+    return new._replace(history=history.written(state.history, slot, entry), origin=state.origin)
 
 
-def _plain_steps(
-    problem: Problem, state: State, block: Leaves, start: jax.Array, stop: jax.Array
-) -> State:
-    """The hot loop: steps that measure nothing but their loss."""
-    unroll, offset = problem.settings.unroll, state.clock.step - start
+def _furthest_behind(state: State, until: Scalar) -> tuple[Clock, Scalar]:
+    """Under `vmap`, the one clock that the next trip goes by, and the runs that are at it."""
+    due = _is_due(state, until)
+    active = due & (state.clock.step == lockstep.least(select(due, state.clock.step, MOST_STEPS)))
+    counts = (lockstep.least(lockstep.if_active(active, n, MOST_STEPS)) for n in state.clock)
+    return Clock(*counts), active
 
-    def step(number: jax.Array, carry: Any) -> Any:
-        params, optimizer, model, tally = carry
-        context = problem.context(state.seed, offset + number, model)
-        loss = Loss(
-            problem.objective, problem.rows.as_batch(history.entry_at(block, number)), context
+
+def _next_epoch(clock: Clock, steps: int) -> Clock:
+    return Clock(clock.step + steps, clock.epoch + 1, 0 * clock.batch)
+
+
+def _full_batch(problem: Problem, before: State, end: Scalar) -> tuple[State, Tree]:
+    state, step = take_step(problem, before, problem.rows)
+    state = state._replace(clock=_next_epoch(before.clock, 1))
+    means = cast_like((step.outputs.value, step.outputs.aux), state.sums.epoch)
+    epoch = Epoch(problem, Point(before.params, before.model), state, means, *step[3:])
+    state, entry, fired = close_epoch(epoch, end)
+    broken = ~namespace(means).isfinite(means[0])
+    if not problem.is_exact:
+        return state.with_status(broken, MAYBE_DIVERGED), entry
+
+    # A rule judged the point before the step, so the run stays there.
+    stay = state._replace(params=before.params, method=before.method, clock=before.clock)
+    state = select(fired, stay, state)
+    if problem.method.traits.is_monotone:  # it would not step, so the loss would never show this
+        broken |= ~all_finite(step.gradient)
+    state = state._replace(clock=select(broken, before.clock, state.clock))
+    return state.with_status(broken, Status.DIVERGED), entry
+
+
+def _mini_batches(problem: Problem, state: State, until: Scalar, end: Scalar) -> tuple[State, Tree]:
+    batching, clock, skipped = problem.batching, state.clock, state.sums.skipped
+    start = select(clock.batch == 0, state.params, state.epoch_start or [])
+    stop = clock.batch + jnp.minimum(until - clock.step, batching.steps - clock.batch)
+    state, last, last_batch, reached = hot_batches(problem, state._replace(epoch_start=start), stop)
+
+    def means_of(state: State, counted: Scalar) -> Tree:
+        mean = lambda block, epoch: (block + epoch) / counted.astype(block.dtype)
+        return jax.tree.map(mean, state.sums.block, state.sums.epoch)
+
+    def watched(new: State, sums: Tree) -> State:
+        suspect = (sums.skipped > skipped) & (new.status <= RUNNING)
+        return new.with_status(suspect, MAYBE_DIVERGED)
+
+    def close() -> tuple[State, Tree]:
+        new, final, counted = state, last, batching.hot_steps - state.sums.skipped
+        if last_batch is not None:
+            weight = batching.last_size / batching.size
+            new, final = batch_step(problem, state, last_batch, weight)
+            counted += weight * (new.sums.skipped == state.sums.skipped)
+        assert final is not None
+        sums, means = new.sums, means_of(new, counted)
+        clock = _next_epoch(new.clock, batching.steps - batching.hot_steps)
+        new = new._replace(clock=clock, sums=zeros_like(sums))
+        new, entry, _ = close_epoch(
+            Epoch(problem, Point(start, new.model), new, means, *final), end
         )
-        outputs, gradient = evaluate(loss, problem.limits, params, optimizer)
-        params, optimizer, _ = take_step(
-            problem.method, problem.limits, loss, params, optimizer, outputs.value, gradient
-        )
-        tally = _add(tally, outputs, context.step, 1)
-        return params, optimizer, cast_like(outputs.state, model), tally
+        return watched(new, sums), entry
 
-    def unrolled(group: jax.Array, carry: Any) -> Any:
-        # Aligned and masked, so that a step runs the same code wherever a segment ends.
-        for number in group * unroll + jnp.arange(unroll, dtype=jnp.int32):
-            carry = select((number >= start) & (number < stop), step(number, carry), carry)
-        return carry
+    def pause() -> tuple[State, Tree]:
+        means = means_of(state, state.clock.batch - state.sums.skipped)
+        rate = problem.method.rate(state.method, state.clock.step - 1)
+        return watched(state, state.sums), history_entry(problem, means, start, UNKNOWN, rate)
 
-    carry = (state.params, state.optimizer, state.model, state.tally)
-    if unroll == 1:
-        carry = jax.lax.fori_loop(start, stop, step, carry)
-    else:
-        carry = jax.lax.fori_loop(start // unroll, -(-stop // unroll), unrolled, carry)
-    return state._replace(params=carry[0], optimizer=carry[1], model=carry[2], tally=carry[3])
-
-
-def _last_step(problem: Problem, state: State, rows: Rows, end: jax.Array) -> tuple[State, Tree]:
-    """The step that ends an epoch, and the bookkeeping that follows it."""
-    batching, clock, loss = problem.batching, state.clock, problem.loss(state, rows)
-    outputs, gradient = evaluate(loss, problem.limits, state.params, state.optimizer)
-    params, optimizer, move = take_step(
-        problem.method, problem.limits, loss, state.params, state.optimizer, outputs.value, gradient
-    )
-    weight = batching.last_size / batching.size
-    tally = _add(state.tally, outputs, clock.step, weight)
-    means = cast_like((outputs.value, outputs.aux), tally.epoch)
-    if batching.steps > 1:
-        counted = clock.batch - state.tally.skipped + weight * jnp.isfinite(outputs.value)
-        means = cast_like(jax.tree.map(lambda a, b: (a + b) / counted, *tally[:2]), means)
-    if state.epoch_params is not None:
-        move = [new - old for new, old in zip(params, state.epoch_params)]
-    after = state._replace(
-        params=params,
-        optimizer=optimizer,
-        model=cast_like(outputs.state, state.model),
-        clock=Clock(clock.step + 1, clock.epoch + 1, jnp.int32(0)),
-        tally=zeros_like(tally)._replace(first_loss=tally.first_loss),
-        epoch_params=None if state.epoch_params is None else params,
-    )
-    return close_epoch(Epoch(problem, state, after, means, gradient, move), end)
-
-
-def _add(tally: Tally, outputs: Tree, step: jax.Array, weight: float) -> Tally:
-    # An optimizer may skip a batch that is not finite; then the epoch's mean skips it too.
-    finite = jnp.isfinite(outputs.value)
-    terms = cast_like((outputs.value, outputs.aux), tally.block)
-    return tally._replace(
-        block=jax.tree.map(lambda a, b: a + jnp.where(finite, weight * b, 0), tally.block, terms),
-        skipped=tally.skipped + ~finite,
-        first_loss=jnp.where(step == 0, terms[0], tally.first_loss),
-    )
+    return jax.lax.cond(reached == batching.steps, close, pause)

@@ -6,55 +6,61 @@ and nothing is ever moved. One spare slot holds the latest epoch when that is no
 """
 
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._backend import Scalar, namespace, row_of, with_row
 from jaxgd._trees import Tree, is_traced
 
 _MOST_ENTRIES = 2**14 + 1
 _MOST_BYTES = 2**28
+# A buffer this small costs nothing, and one size for all budgets spares each its own compile.
+FREE_BYTES = 2**20
 
 
-def capacity_for(entry: Tree, epochs: int | None) -> int:
+def capacity_for(entry: Tree, epochs: int | None, free_bytes: int = 0) -> int:
+    """Room for `epochs` entries, or with None for any number, within the limits."""
     size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(entry))
     most = min(_MOST_ENTRIES, max(3, _MOST_BYTES // size) | 1)
-    return most if epochs is None else min(most, 2 ** max(epochs, 64).bit_length() + 1)
+    if epochs is None:
+        return most
+    return min(most, 2 ** (max(epochs, free_bytes // size // 2, 3) - 1).bit_length() + 1)
 
 
 def capacity_of(buffers: Tree, runs_axes: int = 0) -> int:
     return jax.tree.leaves(buffers)[0].shape[runs_axes] - 1
 
 
-def empty(entry: Tree, capacity: int) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.zeros((capacity + 1, *leaf.shape), leaf.dtype), entry)
+def empty(entry: Tree, capacity: int, xp: ModuleType) -> Tree:
+    return jax.tree.map(lambda leaf: xp.zeros((capacity + 1, *leaf.shape), leaf.dtype), entry)
 
 
 def enlarged(buffers: Tree, capacity: int) -> Tree:
     """Only a buffer sized for its run's budget is ever enlarged, and that one has not wrapped."""
-    extra = max(0, capacity - capacity_of(buffers))
-    return jax.tree.map(lambda b: jnp.pad(b, [(0, extra)] + [(0, 0)] * (b.ndim - 1)), buffers)
+    if (extra := capacity - capacity_of(buffers)) <= 0:
+        return buffers
+    pad = namespace(buffers).pad
+    return jax.tree.map(lambda b: pad(b, [(0, extra)] + [(0, 0)] * (b.ndim - 1)), buffers)
 
 
-def slot_of(epoch: jax.Array, capacity: int) -> jax.Array:
+def slot_of(epoch: Scalar, capacity: int) -> Scalar:
+    if namespace(epoch) is np:
+        kept = epoch % (1 << (int(epoch) // capacity).bit_length()) == 0
+        return epoch % capacity if kept else capacity
     stride = 1 << (32 - jax.lax.clz(jax.lax.div(epoch, np.int32(capacity))))
     return jnp.where(epoch & (stride - 1) == 0, jax.lax.rem(epoch, np.int32(capacity)), capacity)
 
 
-def entry_at(buffers: Tree, slot: jax.Array) -> Tree:
-    read = lambda b: jax.lax.dynamic_index_in_dim(b, slot, 0, False, allow_negative_indices=False)
-    return jax.tree.map(read, buffers)
+def entry_at(buffers: Tree, slot: Scalar) -> Tree:
+    return jax.tree.map(lambda buffer: row_of(buffer, slot), buffers)
 
 
-def written(buffers: Tree, slot: jax.Array, entry: Tree) -> Tree:
-    def write(buffer: jax.Array, leaf: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(
-            buffer, leaf.astype(buffer.dtype), slot, 0, allow_negative_indices=False
-        )
-
-    return jax.tree.map(write, buffers, entry)
+def written(buffers: Tree, slot: Scalar, entry: Tree) -> Tree:
+    return jax.tree.map(lambda buffer, leaf: with_row(buffer, slot, leaf), buffers, entry)
 
 
 def in_order(buffers: Tree, count: Any) -> tuple[Any, Tree]:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxgd._checks import explaining_trace_errors
-from jaxgd._methods.transformation import ANY_ROWS, TracedMethod
+from jaxgd._methods.transformation import ANY_ROWS, Transformation
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
@@ -33,7 +33,7 @@ _KEYWORD_SETS = (
 )
 _STEP = jax.ShapeDtypeStruct((), jnp.int32)
 _trace = functools.partial(trace, derivative=Derivative.NONE)
-_traced_methods: RecentlyUsed[TracedMethod] = RecentlyUsed(64)
+_traced_methods: RecentlyUsed[Transformation] = RecentlyUsed(64)
 
 
 def checked_rate(rate: Any, steps_per_epoch: int) -> Any:
@@ -85,12 +85,12 @@ def _is_transformation(value: Any) -> bool:
 
 def traced_method(
     optimizer: Any, rate: Any, layout: Layout, params: Leaves, losses: list[Loss], limits: Limits
-) -> TracedMethod:
+) -> Transformation:
     """`losses` has the shapes of each batch that a step can see."""
     params, value = shapes_of(params), losses[0].objective.outputs.value
     tracer = _OptimizerTracer(optimizer, rate, layout, params, value)
 
-    def remembered(make: Callable[[], TracedMethod], *more: Tree) -> TracedMethod:
+    def remembered(make: Callable[[], Transformation], *more: Tree) -> Transformation:
         if (key := closure_key((optimizer, rate))) is None:
             return make()
         leaves, structure = jax.tree.flatten(shapes_of((params, value, more)))
@@ -117,7 +117,7 @@ class _OptimizerTracer:
         self.optimizer, self.rate, self.layout = optimizer, rate, layout
         self.params, self.value = params, value
 
-    def method(self, further: dict[int, tuple[Any, ...]]) -> TracedMethod:
+    def method(self, further: dict[int, tuple[Any, ...]]) -> Transformation:
         """With no updates if the optimizer evaluates the loss and `further` does not supply it."""
         initial = _trace(self._init, self.params)
         if nodes_where(initial.outputs, lambda node: isinstance(node, optax.LookaheadState)):
@@ -129,7 +129,7 @@ class _OptimizerTracer:
             updates = {rows: self._settled(initial.outputs, more) for rows, more in further.items()}
         except _NeedsLoss:
             updates = {}
-        return TracedMethod(initial, updates, _trace(self._rate, _STEP, initial.outputs))
+        return Transformation(initial, updates, trace(self._rate, _STEP, initial.outputs))
 
     def _init(self, params: Leaves) -> Tree:
         return (

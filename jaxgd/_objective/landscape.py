@@ -1,123 +1,193 @@
 """The loss as a function of one real vector, for the code that reasons about curvature."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._backend import Array, Scalar, into, map_rows, namespace
 from jaxgd._data.rows import Resident
+from jaxgd._objective import derivatives
 from jaxgd._objective.limits import Limits, Region, region
-from jaxgd._objective.loss import Context, Loss, full_precision
-from jaxgd._trees import Leaves, cast_like
+from jaxgd._objective.loss import Loss, Outputs, full_precision
+from jaxgd._staging.cache import bound
+from jaxgd._trees import Leaves
 
-_WORKING_ELEMENTS = 2**24
+# Parameters. A dense Hessian is always used up to the first count, and never past the second.
+DENSE_ALWAYS, DENSE_AT_MOST = 24, 256
+SAMPLED_DENSE_AT_MOST = 768  # for the Hessian of a sample of the rows
+
+# Operations. Below this, the gradient's program gives the loss too: compiling one for the loss
+# alone would take longer than all the gradients wasted.
+_VALUE_APART_FROM = 2**28
 
 
 def real_size(params: Leaves) -> int:
     return sum(math.prod(leaf.shape) * (1 + (leaf.dtype.kind == "c")) for leaf in params)
 
 
+class _Geometry(NamedTuple):
+    spans: list[slice]  # of each leaf in the vector
+    dtype: np.dtype
+    eps: float
+
+
+@functools.lru_cache(128)
+def _geometry(leaves: tuple[tuple[int, np.dtype], ...], of_loss: np.dtype) -> _Geometry:
+    ends = np.cumsum([0] + [size * (1 + (dtype.kind == "c")) for size, dtype in leaves]).tolist()
+    kinds = list(map(jnp.finfo, {of_loss, *(dtype for _, dtype in leaves)}))
+    dtype, eps = np.result_type(*(kind.dtype for kind in kinds)), max(float(k.eps) for k in kinds)
+    return _Geometry(list(map(slice, ends, ends[1:])), dtype, eps)
+
+
 class Landscape:
+    """With NumPy leaves for `like`, its vectors are NumPy's and only the loss is compiled."""
+
     def __init__(self, loss: Loss, limits: Limits, like: Leaves) -> None:
-        self.loss, self.limits, self.like = loss, limits, like
-        self.size = real_size(like)
-        dtypes = [jnp.finfo(leaf.dtype).dtype for leaf in (*like, loss.objective.outputs.value)]
-        self.dtype = np.result_type(*dtypes)
-        self.eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-        self._once: dict[str, Callable[..., Any]] = {
-            "value": jax.jit(self._value),
-            "value_and_gradient": jax.jit(self._value_and_gradient),
-        }
+        # A search takes tens of passes, too few to repay the compile of chunks issued together.
+        self.loss, self.limits, self.like = loss.in_plain_chunks(), limits, like
+        self.xp = namespace(like)
+        leaves = tuple((leaf.size, leaf.dtype) for leaf in like)
+        self._spans, self.dtype, self.eps = _geometry(leaves, loss.objective.dtype)
+        self.size: int = self._spans[-1].stop
+        self._box = self._flat_box() if limits.is_box else None
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return full_precision(self.loss.objective.platform)
 
-    def flatten(self, leaves: Leaves) -> jax.Array:
+    def flatten(self, leaves: Leaves, axes: tuple[int, ...] = ()) -> Array:
+        """`axes` are leading axes that are kept."""
         parts = []
         for leaf, like in zip(leaves, self.like):
-            leaf = jnp.broadcast_to(leaf, like.shape).ravel()
+            leaf = self.xp.asarray(leaf).reshape(*axes, like.size)
             parts += [leaf.real, leaf.imag] if like.dtype.kind == "c" else [leaf]
-        return jnp.concat(parts).astype(self.dtype)
+        joined = parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=-1)
+        return self.xp.asarray(joined, self.dtype)
 
-    def unflatten(self, x: jax.Array) -> Leaves:
-        ends = np.cumsum([real_size([like]) for like in self.like])
-        leaves = []
-        for part, like in zip(jnp.split(x, ends[:-1]), self.like):
-            part = jax.lax.complex(*jnp.split(part, 2)) if like.dtype.kind == "c" else part
-            leaves.append(part.reshape(like.shape))
-        return cast_like(leaves, self.like)
+    def unflatten(self, x: Array) -> Leaves:
+        leaves, axes = [], x.shape[:-1]
+        for span, like in zip(self._spans, self.like):
+            part = x[..., span]
+            if like.dtype.kind == "c":
+                part = part[..., : like.size] + 1j * part[..., like.size :]
+            leaves.append(part.reshape(axes + like.shape).astype(like.dtype, copy=False))
+        return leaves
 
-    def value(self, x: jax.Array) -> jax.Array:
-        """The loss with its penalty."""
-        return self._once["value"](x)
-
-    def value_and_gradient(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The loss with its penalty, and the gradient without."""
-        return self._once["value_and_gradient"](x)
-
-    def _value(self, x: jax.Array) -> jax.Array:
-        params = self.unflatten(x)
-        return (self.loss.outputs(params).value + self.limits.penalty(params)).astype(self.dtype)
-
-    def _value_and_gradient(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        params = self.unflatten(x)
-        outputs, gradient = self.loss.outputs_and_gradient(params)
-        value = outputs.value + self.limits.penalty(params)
-        return value.astype(self.dtype), self.flatten(gradient)
-
-    def feasible(self, x: jax.Array) -> jax.Array:
+    def feasible(self, x: Array) -> Array:
+        if self._box is not None:
+            return self.xp.clip(x, *self._box[:2])
+        if self.limits.prox is None:
+            return x
         return self.flatten(self.limits.feasible(self.unflatten(x)))
 
-    def region(self, x: jax.Array, gradient: jax.Array) -> Region:
-        limits = self.limits
-        if limits.lower is None or limits.upper is None:
-            unbounded = jnp.full_like(x, jnp.inf)
-            return Region(gradient, jnp.ones(x.shape, bool), -unbounded, unbounded)
-        l1 = 0.0 if limits.l1 is None else self.flatten(limits.l1)
-        return region(x, gradient, self.flatten(limits.lower), self.flatten(limits.upper), l1)
+    def region(self, x: Array, gradient: Array) -> Region:
+        if self._box is not None:
+            return region(x, gradient, *self._box)
+        unbounded = self.dtype.type(np.inf)
+        return Region(gradient, self.xp.ones(x.shape, bool), -unbounded, unbounded)
 
-    def hessian_times(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
-        """The Hessian times one vector, or each row of a matrix, in one pass over the data."""
-        loss = self.loss.with_trusted_gradient().in_plain_chunks()
-        objective = loss.objective
-        at_once = max(1, _WORKING_ELEMENTS // max(objective.widest(loss.rows.count), 1))
+    def _flat_box(self) -> tuple[Array, Array, Array | float]:
+        """The lower bounds, upper bounds and L1 strengths."""
+        limits, shapes = self.limits, [like.shape for like in self.like]
+        spread = lambda leaves: self.flatten(list(map(self.xp.broadcast_to, leaves, shapes)))
+        return spread(limits.lower), spread(limits.upper), spread(limits.l1) if limits.l1 else 0.0
 
-        def on_chunk(chunk: Leaves, context: Context) -> jax.Array:
-            def gradient(x: jax.Array) -> jax.Array:
-                return self.flatten(
-                    objective.mean_and_gradient(self.unflatten(x), chunk, context)[1]
-                )
+    def value(self, x: Array) -> Scalar:
+        """The loss with its penalty."""
+        if self.xp is np and self._is_cheap:
+            return self.value_and_gradient(x)[0]
+        params = self.unflatten(x)
+        return self._penalised(self._value(params), params)
 
-            def times(vector: jax.Array) -> jax.Array:
-                if objective.uses("has_custom_vjp", "has_callback"):
-                    return self._by_differences(gradient, x, vector)
-                return jax.jvp(gradient, (x,), (vector,))[1]
+    def value_and_gradient(self, x: Array) -> tuple[Scalar, Array]:
+        """The loss with its penalty, and the gradient without."""
+        outputs, gradient = self.outputs_and_gradient(x)
+        return outputs.value, gradient
 
-            if vectors.ndim == 1:
-                return times(vectors)
-            if objective.uses("has_callback"):
-                return jax.lax.map(times, vectors)
-            if at_once >= len(vectors):
-                return jax.vmap(times)(vectors)
-            return jax.lax.map(times, vectors, batch_size=at_once)
+    def outputs_and_gradient(self, x: Array) -> tuple[Outputs, Array]:
+        params = self.unflatten(x)
+        outputs, gradient = self._gradient(params)
+        value, aux = self._penalised(outputs, params), into(self.xp, outputs.aux)
+        return Outputs(value, outputs.state, aux), self.flatten(gradient)
 
-        return loss.average(on_chunk)
+    def _penalised(self, outputs: Outputs, params: Leaves) -> Scalar:
+        value = self.xp.asarray(outputs.value) + self.limits.penalty(params)
+        return value.astype(self.dtype)
 
-    def _by_differences(
-        self, gradient: Callable[[jax.Array], jax.Array], x: jax.Array, vector: jax.Array
-    ) -> jax.Array:
-        """For gradients that JAX cannot differentiate again."""
-        typical = jnp.abs(x) + 1e-2 * jnp.abs(x).mean()
-        reach = jnp.max(jnp.abs(vector) / jnp.where(typical > 0, typical, 1))
-        step = self.eps ** (1 / 3) / jnp.where(reach > 0, reach, 1)
-        return (gradient(x + step * vector) - gradient(x - step * vector)) / (2 * step)
+    def hessian_times(self, x: Array, vectors: Array) -> Array:
+        """The Hessian times one vector, or times each row of a matrix."""
+        if vectors.ndim == 1:
+            return self.hessian_times(x, vectors[None])[0]
+        if not self._trusted.objective.is_twice_differentiable:
+            return map_rows(functools.partial(self._by_differences, x), vectors)
+        products = self._products(self.unflatten(x), self.unflatten(vectors))
+        return self.flatten(products, vectors.shape[:1])
 
-    def on_sample(self, rows: int) -> "Landscape":
+    def _by_differences(self, x: Array, vector: Array) -> Array:
+        """Central differences of the gradient, whose error is least at a step of eps^(1/3)."""
+        xp = self.xp
+        typical = xp.abs(x) + 1e-2 * xp.abs(x).mean()
+        reach = xp.max(abs(vector) / xp.where(typical > 0, typical, 1))
+        step = self.eps ** (1 / 3) / xp.where(reach > 0, reach, 1)
+        gradient = derivatives.gradient_program(self._trusted, self.like)
+        at = lambda point: self.flatten(gradient(self.unflatten(point))[1])
+        return (at(x + step * vector) - at(x - step * vector)) / (2 * step)
+
+    @functools.cached_property
+    def _trusted(self) -> Loss:
+        return self.loss.with_trusted_gradient().in_plain_chunks()
+
+    @functools.cached_property
+    def _is_cheap(self) -> bool:
+        return not _VALUE_APART_FROM <= self.loss.flops < math.inf
+
+    @functools.cached_property
+    def _value(self) -> bound[Outputs]:
+        return derivatives.value_program(self.loss, self.like)
+
+    @functools.cached_property
+    def _products(self) -> bound[Leaves]:
+        return derivatives.hessian_program(self._trusted, self.like, min(self.size, DENSE_AT_MOST))
+
+    @functools.cached_property
+    def _gradient(self) -> bound[tuple[Outputs, Leaves]]:
+        program = derivatives.gradient_program(self.loss, self.like)
+        if program.is_new and self.xp is np and self._trusted.objective.is_twice_differentiable:
+            program.compile_ahead(self.like)
+            # Whatever wants a landscape's slope wants its curvature next.
+            source = self.on_sample()
+            count = self.size if self.has_dense_hessian or self.has_dense_sample else 1
+            vectors = self.unflatten(np.zeros((count, self.size), self.dtype))
+            source._products.compile_ahead(self.like, vectors)
+        return program
+
+    @functools.cached_property
+    def sample_rows(self) -> int | None:
+        """How many rows give a good enough Hessian to precondition with, if far fewer than all."""
+        rows, objective = self.loss.rows, self._trusted.objective
+        enough = max(4096, 64 * self.size) if self.size <= SAMPLED_DENSE_AT_MOST else 4096
+        on_one_device = isinstance(rows, Resident) and rows.mesh is None
+        worthwhile = self.size > DENSE_ALWAYS and rows.count >= 8 * enough
+        takes_any_rows = objective.per_example and not objective.gradients
+        return enough if takes_any_rows and on_one_device and worthwhile else None
+
+    @property
+    def has_dense_hessian(self) -> bool:
+        """Whether forming the whole Hessian, on all the rows, is cheap enough to do often."""
+        return self.size <= DENSE_AT_MOST and self.sample_rows is None
+
+    @property
+    def has_dense_sample(self) -> bool:
+        return self.size <= SAMPLED_DENSE_AT_MOST and self.sample_rows is not None
+
+    def on_sample(self) -> "Landscape":
+        """Itself, if a sample is not worthwhile."""
+        if self.sample_rows is None:
+            return self
         assert isinstance(self.loss.rows, Resident)
-        loss = dataclasses.replace(self.loss, rows=self.loss.rows.sample(rows))
-        return Landscape(loss, self.limits, self.like)
+        return Landscape(
+            self.loss.on(self.loss.rows.sample(self.sample_rows)), self.limits, self.like
+        )

@@ -1,31 +1,38 @@
 """Constraints and non-smooth penalties, as they act on a step."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxgd._backend import Array, Scalar, into, namespace
+from jaxgd._staging.cache import compiled
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, cast_like, pytree, total
+from jaxgd._trees import Leaves, Tree, cast_like, pytree, total
 
 
 class Region(NamedTuple):
-    """The box around a point in which bounds and an L1 penalty leave the loss smooth."""
+    """The box around a point in which bounds and an L1 penalty leave the loss smooth.
 
-    slope: jax.Array  # the gradient there, and zero for whatever is pinned
-    free: jax.Array
-    lower: jax.Array
-    upper: jax.Array
+    Its slope is the projected gradient, or with a penalty the pseudo-gradient of OWL-QN (Andrew
+    and Gao, 2007).
+    """
+
+    slope: Array  # the gradient there, and zero for whatever is pinned
+    free: Array
+    lower: Array
+    upper: Array
 
 
-def region(x: jax.Array, gradient: jax.Array, lower: Any, upper: Any, l1: Any) -> Region:
+def region(x: Array, gradient: Array, lower: Array, upper: Array, l1: Array | float) -> Region:
+    xp = namespace(x, gradient)
     # From zero, a penalised parameter may move only to the side that its gradient favours.
-    side = jnp.where(x == 0, -jnp.sign(gradient), jnp.sign(x))
-    lower = jnp.where((l1 > 0) & (side >= 0), jnp.maximum(lower, 0), lower)
-    upper = jnp.where((l1 > 0) & (side <= 0), jnp.minimum(upper, 0), upper)
+    side = xp.where(x == 0, -xp.sign(gradient), xp.sign(x))
+    lower = xp.where((l1 > 0) & (side >= 0), xp.maximum(lower, 0), lower)
+    upper = xp.where((l1 > 0) & (side <= 0), xp.minimum(upper, 0), upper)
     slope = gradient + l1 * side
     pinned = ((x <= lower) & (slope > 0)) | ((x >= upper) & (slope < 0)) | (lower == upper)
-    return Region(jnp.where(pinned, 0, slope), ~pinned, lower, upper)
+    return Region(xp.where(pinned, 0, slope), ~pinned, lower, upper)
 
 
 @pytree
@@ -46,22 +53,46 @@ class Limits:
     def constrains(self) -> bool:
         return self.is_box or self.prox is not None
 
-    def penalty(self, params: Leaves) -> jax.Array | float:
+    def penalty(self, params: Leaves) -> Scalar:
         if self.l1 is not None:
-            return total([l1 * jnp.abs(leaf) for l1, leaf in zip(self.l1, params)])
-        return 0.0 if self.prox_penalty is None else self.prox_penalty(params)
+            return total([l1 * abs(leaf) for l1, leaf in zip(self.l1, params)])
+        if self.prox_penalty is None:
+            return 0.0
+        return into(namespace(params), _call(self.prox_penalty, params))
 
     def regions(self, params: Leaves, gradient: Leaves) -> list[Region]:
         assert self.lower is not None and self.upper is not None
         l1 = self.l1 or [0.0] * len(params)
         return list(map(region, params, gradient, self.lower, self.upper, l1))
 
+    def slopes(self, params: Leaves, gradient: Leaves) -> Leaves:
+        """The part of the gradient that a step can follow."""
+        if not self.is_box:
+            return gradient
+        return cast_like([r.slope for r in self.regions(params, gradient)], gradient)
+
     def feasible(self, params: Leaves) -> Leaves:
         if self.lower is not None and self.upper is not None:
-            return cast_like(list(map(jnp.clip, params, self.lower, self.upper)), params)
+            clip = namespace(params).clip
+            return cast_like(list(map(clip, params, self.lower, self.upper)), params)
         return params if self.prox_penalty is not None else self.proximal(params, 0.0)
 
-    def proximal(self, params: Leaves, rate: Any) -> Leaves:
+    def proximal(self, params: Leaves, rate: Scalar) -> Leaves:
         if self.prox is None:
             return params
-        return cast_like(self.prox(params, jnp.asarray(rate, float)), params)
+        xp = namespace(params)
+        rate = xp.asarray(rate, jax.dtypes.canonicalize_dtype(np.float64))
+        return cast_like(into(xp, _call(self.prox, params, rate)), params)
+
+    def moved(self, params: Leaves, updates: Leaves, gradient: Leaves, rate: Scalar) -> Leaves:
+        """`params + updates`, kept within the limits. `rate` is for a proximal map."""
+        moved = cast_like([leaf + update for leaf, update in zip(params, updates)], params)
+        if not self.is_box:
+            return self.proximal(moved, rate)
+        clip, regions = namespace(params).clip, self.regions(params, gradient)
+        return cast_like([clip(x, r.lower, r.upper) for x, r in zip(moved, regions)], params)
+
+
+@compiled
+def _call(function: Traced, *args: Tree) -> Tree:
+    return function(*args)

@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxgd._backend import Scalar
 from jaxgd._data.rows import Chunking, Rows, average
-from jaxgd._staging.analysis import profile
+from jaxgd._staging.analysis import Profile, profile
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, Scalar, Tree, pytree, static, total
+from jaxgd._trees import Leaves, Tree, pytree, static, total
 
 ONE_ROW = 0  # stands for the row count of a loss traced for one row, without the row axis
 
@@ -32,6 +36,9 @@ class Context(NamedTuple):
     key: jax.Array | None
     step: Scalar
     state: Tree
+
+
+NO_CONTEXT = Context(None, np.int32(0), None)
 
 
 class Outputs(NamedTuple):
@@ -55,20 +62,41 @@ class Objective:
         return ONE_ROW in self.losses
 
     @property
+    def dtype(self) -> np.dtype:
+        return next(iter(self.losses.values())).outputs.value.dtype
+
+    @functools.cached_property
     def outputs(self) -> Outputs:
         outputs = next(iter(self.losses.values())).outputs
         return outputs._replace(value=jax.ShapeDtypeStruct((), outputs.value.dtype))
 
-    def uses(self, *traits: str) -> bool:
-        traces = (*self.losses.values(), *self.gradients.values())
-        return any(getattr(profile(t.program), trait) for t in traces for trait in traits)
+    @functools.cached_property
+    def _profiles(self) -> list[Profile]:
+        return [profile(t.program) for t in (*self.losses.values(), *self.gradients.values())]
+
+    @property
+    def has_callback(self) -> bool:
+        return any(found.has_callback for found in self._profiles)
+
+    @property
+    def has_while(self) -> bool:
+        return any(found.has_while for found in self._profiles)
+
+    @property
+    def is_twice_differentiable(self) -> bool:
+        """Whether autodiff can differentiate the gradient that a step uses."""
+        return not any(found.has_callback or found.has_custom_vjp for found in self._profiles)
+
+    @property
+    def hides_its_gradient(self) -> bool:
+        """Whether autodiff would fail on the loss, or might miss a part of its slope."""
+        return any(p.has_while or p.has_callback or p.has_stop_gradient for p in self._profiles)
 
     def widest(self, rows: int) -> int:
         """Elements in the largest intermediate value, in a pass over `rows` rows."""
         widest = max(profile(traced.program).widest for traced in self.losses.values())
-        return (
-            widest * min(rows, self.chunking.merged().size or rows) if self.per_example else widest
-        )
+        at_once = min(rows, (self.chunking.size or rows) * self.chunking.together)
+        return widest * at_once if self.per_example else widest
 
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
         data = batch[:-1] if self.weighted else batch
@@ -108,6 +136,14 @@ class Loss:
     rows: Rows
     context: Context
 
+    @property
+    def flops(self) -> float:
+        """An estimate of the operations in one value; infinite if nothing bounds them."""
+        if self.objective.has_while:
+            return math.inf
+        rows, traced = max(self.objective.losses.items(), key=lambda item: item[0])
+        return profile(traced.program).flops * self.rows.count / (rows or 1)
+
     def outputs(self, params: Leaves) -> Outputs:
         """Without the model state, which only a step changes."""
         mean = lambda *batch: self.objective.mean(params, *batch)._replace(state=None)
@@ -142,17 +178,22 @@ class Loss:
 
         return value
 
+    def on(self, rows: Rows) -> "Loss":
+        return dataclasses.replace(self, rows=rows)
+
     def with_objective(self, **changes: Any) -> "Loss":
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))
 
     def in_plain_chunks(self) -> "Loss":
-        """One large chunk for each group of small ones: a little slower, far quicker to compile."""
-        if self.objective.gradients:  # traced for the sizes as they are
+        """One large chunk for each group of small ones: nearly as fast, far quicker to compile."""
+        # A hand-derived gradient was traced for the sizes as they are.
+        if self.objective.gradients or self.objective.chunking.together == 1:
             return self
-        return self.with_objective(chunking=self.objective.chunking.merged())
+        return self.with_objective(chunking=self.objective.chunking.merged(self.rows.count))
 
     def with_trusted_gradient(self) -> "Loss":
         """Autodiff in place of a hand-derived gradient, wherever it can see through the loss."""
+        if not self.objective.gradients:
+            return self
         plain = self.with_objective(gradients={})
-        opaque = plain.objective.uses("has_while", "has_callback", "has_stop_gradient")
-        return self if opaque else plain
+        return self if plain.objective.hides_its_gradient else plain

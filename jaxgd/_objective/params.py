@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._backend import is_key, namespace
 from jaxgd._objective.layout import Constant, Held, Layout, Trained
 from jaxgd._options import Constraints
-from jaxgd._trees import Leaves, Tree, is_key, is_traced
+from jaxgd._trees import Leaves, Tree, is_traced
 
 Path = tuple[str, ...]
 
@@ -58,7 +59,7 @@ def to_trained(leaf: Any, slot: Trained) -> Any:
         return array
     if dtype.kind == "c" or (not is_traced(array) and not (array > 0).all()):
         raise ValueError(f"{slot.name} is constrained to be positive, so it must start above zero.")
-    return jnp.log(array)
+    return namespace(array).log(array)
 
 
 def per_leaf(name: str, spec: Any, params: Tree) -> list[Any]:

@@ -37,6 +37,7 @@ class LossTracer:
     context: Context
     sign: int
     _traces: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
+    _gradients: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
     _warned: bool = dataclasses.field(default=False, init=False)
 
     @property
@@ -75,7 +76,9 @@ class LossTracer:
         return self._traces[rows]
 
     def _gradient_on(self, rows: int) -> Traced:
-        return self._trace(self._gradient, "grad", rows)
+        if rows not in self._gradients:
+            self._gradients[rows] = self._trace(self._gradient, "grad", rows)
+        return self._gradients[rows]
 
     def _inputs(self, rows: int) -> tuple[Leaves, Leaves, Context]:
         batch = self.dataset.shapes(None if rows == ONE_ROW else rows)

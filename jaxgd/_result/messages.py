@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxgd._loop.state import MOST_STEPS, Status
+from jaxgd._status import MOST_STEPS, Status
 from jaxgd._verdict.diagnosis import Cause, Diagnosis
 
 _UNBOUNDED = "The loss improves without limit. Check its sign, or add a penalty or bounds."

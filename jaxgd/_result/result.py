@@ -3,40 +3,17 @@
 import functools
 import html
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd._loop.state import Clock, State, Status
-from jaxgd._objective.layout import Layout
 from jaxgd._result.history import History, read_history
 from jaxgd._result.messages import Ending, Notes, message
-from jaxgd._run.finish import Outcome
+from jaxgd._result.record import Record
+from jaxgd._status import Status
 from jaxgd._trees import Tree, is_traced
 from jaxgd._verdict.diagnosis import Diagnosis
-
-
-class Record(NamedTuple):
-    """A result's arrays."""
-
-    layout: Layout
-    outcome: Outcome
-    clock: Clock
-    recorded: Any
-    history: dict[str, Tree]
-    diagnosis: Diagnosis
-    metrics: dict[str, tuple[Any, Any]]
-    state: State | None  # for `resume`, without the history
-
-    @classmethod
-    def of(
-        cls, layout: Layout, state: State, outcome: Outcome, diagnosis: Diagnosis, metrics: Any
-    ) -> "Record":
-        rest = state._replace(history={})
-        return cls(
-            layout, outcome, state.clock, state.recorded, state.history, diagnosis, metrics, rest
-        )
 
 
 @jax.tree_util.register_pytree_node_class

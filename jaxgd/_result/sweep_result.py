@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._loop.state import Status
 from jaxgd._optional import require
 from jaxgd._result.result import Result
+from jaxgd._status import Status
 
 
 @jax.tree_util.register_pytree_node_class

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks as checks
+from jaxgd._backend import Scalar
 from jaxgd._data.dataset import read_data
 from jaxgd._data.rows import Resident
-from jaxgd._loop.state import RUNNING, Problem, State, Status
-from jaxgd._methods.averaged_adam import AdaptiveState
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import State
 from jaxgd._objective.params import to_trained
 from jaxgd._options import Callback
 from jaxgd._result.history import History, read_history
-from jaxgd._run.begin import carry_on
+from jaxgd._run.continuing import Change, continued
 from jaxgd._run.driver import Hook, Run
-from jaxgd._staging.cache import compiled
+from jaxgd._status import RUNNING, Status
 from jaxgd._trees import Tree, alike, cast_like
 
 
@@ -40,29 +41,36 @@ class Snapshot:
     @property
     def params(self) -> Tree:
         """The current parameters."""
-        return self._run.prepared.layout.restore(self._run.problem.reported(self._run.state))
+        return self._run.layout.restore(self._lent(self._run.problem.point(self._run.state).params))
 
     @property
     def state(self) -> Tree:
         """The model state."""
-        return self._run.state.model
+        return self._lent(self._run.state.model)
 
     @property
     def optimizer_state(self) -> Tree:
         """The optimizer's state."""
-        return self._run.state.optimizer
+        return self._lent(self._run.state.method)
+
+    def _lent(self, tree: Tree) -> Tree:
+        """A copy, since the next segment overwrites the state."""
+        placement = self._run.placement
+        detached = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+        return placement.for_user(placement.copy(detached))
 
     @property
     def loss(self) -> float:
         """The loss at `params`, which takes a pass over the data; `history.loss[-1]` is free."""
-        return self._run.problem.settings.sign * float(_loss(self._run.problem, self._run.state))
+        problem = self._run.problem
+        return problem.settings.sign * float(problem.apply(_loss, self._run.state))
 
     @property
     def history(self) -> History:
         """The history so far."""
         run, sign = self._run, self._run.problem.settings.sign
         return read_history(
-            run.state.history, run.state.recorded, run.prepared.layout, sign, run.recorded_metrics()
+            run.state.history, run.state.recorded, run.layout, sign, run.recorded_metrics()
         )
 
     def record(self, **metrics: Any) -> None:
@@ -91,32 +99,31 @@ class Snapshot:
         optimizer_state: Tree = None,
     ) -> None:
         """Go on with other values of the same shapes."""
-        run, layout = self._run, self._run.prepared.layout
+        run, layout = self._run, self._run.layout
         new = run.state
         if params is not None:
             leaves = list(map(to_trained, layout.pick(params), layout.trained))
             new = new._replace(params=_fitted("params", leaves, new.params))
-            if isinstance(new.optimizer, AdaptiveState):
-                new = new._replace(optimizer=new.optimizer._replace(average=new.params))
         if state is not None:
             new = new._replace(model=_fitted("state", state, new.model))
         if optimizer_state is not None:
-            new = new._replace(optimizer=_fitted("optimizer_state", optimizer_state, new.optimizer))
+            new = new._replace(method=_fitted("optimizer_state", optimizer_state, new.method))
         if data is not None:
             run.problem = dataclasses.replace(run.problem, rows=self._rows(data))
-        # A verdict on the old values says nothing about the new ones.
-        status = Status.STOPPED if new.status == Status.STOPPED else RUNNING
-        run.state = carry_on(run.problem, new, new._replace(status=np.int32(RUNNING)))._replace(
-            status=np.int32(status)
+        # A verdict on the old values says nothing about the new ones, but a stop stands.
+        new = new._replace(
+            status=np.int32(Status.STOPPED if new.status == Status.STOPPED else RUNNING)
         )
+        change = Change(loss=True, point=params is not None, ending=False)
+        run.state = run.problem.apply(continued, run.placement.put(new), run.state, change)
 
     def _rows(self, data: Any) -> Resident:
         old, problem = self._run.problem.rows, self._run.problem
         if not isinstance(old, Resident):
             raise ValueError("Data on disk or from a loader cannot be replaced.")
-        kept = len(old.leaves) - problem.objective.weighted
+        kept = len(old.leaves) - problem.on_batches.weighted
         leaves = _fitted("data", read_data(data).leaves, old.leaves[:kept])
-        placed = self._run.prepared.placement.put_rows(leaves, problem.batching.is_full)
+        placed = self._run.placement.put_rows(leaves, problem.batching.is_full)
         return dataclasses.replace(old, leaves=placed + old.leaves[kept:])
 
 
@@ -130,9 +137,8 @@ def _fitted(name: str, new: Tree, old: Tree) -> Tree:
     return cast_like(new, old)
 
 
-@compiled
-def _loss(problem: Problem, state: State) -> jax.Array:
-    return problem.measure(state, problem.reported(state))
+def _loss(problem: Problem, state: State) -> Scalar:
+    return problem.measure(state, problem.point(state))
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -1,34 +1,61 @@
-"""Calls the compiled loop one segment at a time, with the hooks in between."""
+"""The one driver: it alternates the loop's segments with reviews, and then finishes."""
 
 import contextlib
 import dataclasses
+import signal
 import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxgd._api.prepare import Prepared
+from jaxgd._backend import Scalar, to_host, while_loop
+from jaxgd._data.placement import Placement
 from jaxgd._loop.advance import advance
-from jaxgd._loop.state import RUNNING, Clock, Problem, State, Status
-from jaxgd._result.result import Record
-from jaxgd._run.finish import finish
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import Clock, State
+from jaxgd._objective.layout import Layout
+from jaxgd._result.record import Metrics, Outcome, Record
+from jaxgd._run import interrupts
+from jaxgd._run.finish import diagnose, finish
 from jaxgd._run.review import review
-from jaxgd._verdict.diagnosis import Diagnosis, why_diverged, why_stalled
+from jaxgd._staging import lockstep
+from jaxgd._status import RUNNING, Status
 
-_SEGMENT_SECONDS = 0.25
+_SEGMENT_SECONDS = 0.25  # so that the bar moves and Ctrl-C answers
 _FASTEST_GROWTH = 256
+
+
+def is_unfinished(state: State, end: Scalar) -> Scalar:
+    due = (state.status == RUNNING) & (state.clock.step < end)
+    return lockstep.any_run(due | (state.status < RUNNING))
+
+
+def run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outcome]:
+    """A run with no hooks and no pauses, which is all that `jit` and `vmap` allow."""
+
+    def segment(now: State) -> State:
+        # The origin stays out of the carry, so that a seed shared by all runs remains so.
+        now = advance(problem, now._replace(origin=state.origin), end, end, donate=False)
+        return review(problem, now).without_origin()
+
+    last = while_loop(lambda now: is_unfinished(now, end), segment, state.without_origin())
+    return finish(problem, last._replace(origin=state.origin))
 
 
 @dataclasses.dataclass
 class Run:
     """A run between two segments. Hooks may change `problem`, `state` and `metrics`."""
 
-    prepared: Prepared
     problem: Problem
     state: State
     end: int
+    layout: Layout
+    placement: Placement
     metrics: dict[str, tuple[list[int], list[Any]]]
+    can_fail: bool  # in mid-segment, as a loader can; then the state before it must survive
+    _owned: State | None = None  # as the loop left it, so that nobody else holds its arrays
 
     @property
     def clock(self) -> Clock:
@@ -36,25 +63,41 @@ class Run:
 
     def agreed(self, value: int) -> int:
         """The least of all processes' values: whatever a wall clock decides, they must all do."""
-        mesh = self.prepared.placement.mesh
+        mesh = self.placement.mesh
         if mesh is None or not mesh.is_multi_process:
             return value
         from jax.experimental import multihost_utils
 
         return int(multihost_utils.process_allgather(np.int32(value)).min())
 
-    def recorded_metrics(self) -> dict[str, tuple[Any, Any]]:
+    def advance(self, until: int) -> None:
+        state = self.state if self.state is self._owned else self._copy_of_state()
+        # Between the call and its return, the only state is the one being overwritten.
+        with interrupts.deferred(signal.SIGINT):
+            donate = not self.can_fail
+            state = advance(self.problem, state, np.int32(until), np.int32(self.end), donate)
+            self.state = state if donate else self.state
+            # With these on the host, testing them starts no computation on the device.
+            clock, status = to_host((state.clock, state.status))
+            self.state = self._owned = state._replace(clock=clock, status=status)
+
+    def _copy_of_state(self) -> State:
+        stepping = self.state.without_origin()
+        if self.problem.steps_on_host:
+            return jax.tree.map(np.array, stepping)._replace(origin=self.state.origin)
+        return self.placement.copy(stepping)._replace(origin=self.placement.put(self.state.origin))
+
+    def recorded_metrics(self) -> Metrics:
         return {
             name: (np.array(at), np.array(values)) for name, (at, values) in self.metrics.items()
         }
 
     def record(self) -> Record:
         state, outcome = finish(self.problem, self.state)
-        explain = {Status.DIVERGED: why_diverged, Status.STALLED: why_stalled}.get(
-            Status(int(outcome.status))
-        )
-        diagnosis = Diagnosis() if explain is None else explain(self.problem, state)
-        return Record.of(self.prepared.layout, state, outcome, diagnosis, self.recorded_metrics())
+        diagnosis = diagnose(self.problem, state, Status(int(outcome.status)))
+        params, model, loss = self.placement.for_user(outcome[:3])
+        outcome = outcome._replace(params=params, model=model, loss=loss)
+        return Record.of(self.layout, state, outcome, diagnosis, self.recorded_metrics())
 
 
 class Hook(contextlib.AbstractContextManager[Any]):
@@ -70,20 +113,20 @@ class Hook(contextlib.AbstractContextManager[Any]):
 
 
 def drive(run: Run, hooks: Sequence[Hook]) -> None:
-    run.state, length = _reviewed(run.problem, run.state), 1
-    while run.state.status == RUNNING and (step := int(run.state.clock.step)) < run.end:
-        until = min(step + length, run.end, *(hook.next_stop(run) for hook in hooks))
+    """Where segments end depends on the time, but the numbers do not."""
+    length = 1
+    run.problem.expect_to_measure(run.state)
+    _review(run)
+    while run.state.status == RUNNING and (step := run.clock.step) < run.end:
         began = time.perf_counter()
-        state = advance(run.problem, run.state, np.int32(until), np.int32(run.end))
-        taken = int(state.clock.step) - step
-        fits = int(taken * _SEGMENT_SECONDS / (time.perf_counter() - began))
+        run.advance(min(step + length, run.end, *(hook.next_stop(run) for hook in hooks)))
+        fits = int((run.clock.step - step) * _SEGMENT_SECONDS / (time.perf_counter() - began))
         length = run.agreed(max(1, min(fits, length * _FASTEST_GROWTH, 2**30)))
-        run.state = _reviewed(run.problem, state)
+        _review(run)
         for hook in hooks:
             hook.after_segment(run)
 
 
-def _reviewed(problem: Problem, state: State) -> State:
-    # With the status on the host, testing it starts no computation on the device.
-    on_host = lambda state: state._replace(status=np.asarray(state.status))
-    return on_host(review(problem, on_host(state)))
+def _review(run: Run) -> None:
+    if int(run.state.status) < RUNNING:
+        run.state = review(run.problem, run.state)

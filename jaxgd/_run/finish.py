@@ -1,89 +1,96 @@
 """From the last state to the point that is reported."""
 
-from typing import NamedTuple
+import numpy as np
 
-import jax
-import jax.numpy as jnp
-
-from jaxgd._loop.advance import advance
-from jaxgd._loop.state import RUNNING, Problem, State, Status
-from jaxgd._methods.averaged_adam import Adaptive
-from jaxgd._run.review import review
-from jaxgd._staging import lockstep as lanes
-from jaxgd._staging.cache import compiled
-from jaxgd._trees import Leaves, Scalar, Tree, all_finite, select
-
-
-class Outcome(NamedTuple):
-    params: Leaves
-    model: Tree
-    loss: Scalar
-    status: Scalar
-    first_loss: jax.Array
+from jaxgd._backend import Scalar, cond, into, like_xla, namespace, select
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import Point, State
+from jaxgd._objective import derivatives
+from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.loss import Loss
+from jaxgd._result.record import Outcome
+from jaxgd._staging import lockstep
+from jaxgd._status import RUNNING, Status
+from jaxgd._trees import all_finite
+from jaxgd._verdict import diagnosis, divergence
+from jaxgd._verdict.diagnosis import Cause, Diagnosis
 
 
 def finish(problem: Problem, state: State) -> tuple[State, Outcome]:
-    outcome, broken = measure(problem, state)
+    outcome, unfit = problem.apply(_outcome, state)
 
     def recover(ending: tuple[State, Outcome]) -> tuple[State, Outcome]:
-        state = _fall_back(problem, ending[0])
-        return state, measure(problem, state)[0]
+        state = problem.apply(_fallen_back, *ending)
+        return state, problem.apply(_outcome, state)[0]
 
-    return lanes.when(broken, recover, (state, outcome))
+    return lockstep.when(unfit, recover, (state, outcome))
 
 
-@compiled
-def measure(problem: Problem, state: State) -> tuple[Outcome, jax.Array]:
-    """The outcome, and whether it is unfit to report."""
-    params = problem.reported(state)
-    status = jnp.where(state.status <= RUNNING, jnp.int32(Status.BUDGET), state.status)
-    if problem.held_out is not None and (champion := state.champion) is not None:
-        earlier = jnp.isfinite(champion.loss) & ~(problem.validate(state, params) <= champion.loss)
+def _outcome(problem: Problem, state: State) -> tuple[Outcome, Scalar]:
+    """Also whether it may be unfit to report."""
+    xp, trend, point = namespace(state.params), state.trend, problem.point(state)
+    status = xp.where(state.status <= RUNNING, np.int32(Status.BUDGET), state.status)
+    if problem.held_out is not None:
+        lowest = trend.lowest_validation
+        earlier = xp.isfinite(lowest) & ~(problem.validate(state, point) <= lowest)
         if problem.held_out.rows is None:
             earlier &= status != Status.CONVERGED
-        params, model = select(earlier, (champion.params, champion.model), (params, state.model))
-        state = state._replace(model=model)
-        status = jnp.where(earlier & (status == Status.CONVERGED), Status.STOPPED, status)
-    loss = problem.measure(state, params)
-    broken = (status == Status.DIVERGED) | ~jnp.isfinite(loss) | ~all_finite(params)
-    return Outcome(params, state.model, loss, status, state.tally.first_loss), broken
+        point = select(earlier, state.best, point)
+        status = xp.where(earlier & (status == Status.CONVERGED), np.int32(Status.STOPPED), status)
+    loss = _final_loss(problem, state, point)
+    unfit = (status == Status.DIVERGED) | ~xp.isfinite(loss) | ~all_finite(point.params)
+    if not problem.is_exact:
+        risen = (status == Status.BUDGET) & (state.clock.step > 0) & (loss > trend.first)
+        unfit |= risen & divergence.has_left_its_start(point.params, state.origin.params)
+    return Outcome(*point, loss, status, trend.first), unfit
 
 
-@compiled
-def _fall_back(problem: Problem, state: State) -> State:
-    """Back to the best point, unless the loss is not finite only on rows that were skipped."""
-    loss, last = problem.loss(state), state
-    skipped_rows = jnp.array(False)
-    if problem.batching.steps > 1 and not isinstance(problem.method, Adaptive):
-        unusable = ~all_finite(loss.outputs_and_gradient(state.params)[1])
-        skipped_rows = unusable & all_finite(state.params) & (state.status != Status.DIVERGED)
-        skipped_rows &= ~jnp.isfinite(problem.measure(state, state.start))
+def _final_loss(problem: Problem, state: State, point: Point) -> Scalar:
+    if not problem.steps_on_host or problem.evaluation is not None:
+        return problem.measure(state, point)
+    landscape = Landscape(problem.loss(state), problem.limits, point.params)  # compiled already
+    return landscape.value(landscape.flatten(point.params)).astype(state.trend.first.dtype)
 
-    best = state.watch.best_params
-    if not problem.is_exact:  # an epoch's mean loss says little about any one point in it
-        state = state._replace(model=state.watch.best_model)
-        worse = ~(problem.measure(state, best) <= problem.measure(state, state.start))
-        best = select(worse, state.start, best)
-    fallen_back = state._replace(
-        params=best,
-        optimizer=problem.method.init(best, loss),
-        model=state.watch.best_model,
-        epoch_params=state.epoch_params and best,
-        status=jnp.int32(Status.DIVERGED),
+
+def _fallen_back(problem: Problem, state: State, outcome: Outcome) -> State:
+    """Back to the best point, unless a closer look clears the run."""
+    xp, loss, start = namespace(state.params), problem.loss(state), state.origin.params
+    measure = lambda params, model: problem.measure(
+        state, Point(params, model), problem.on_all_rows
     )
-    return select(skipped_rows, last, fallen_back)
+    at_start, at_best = measure(start, state.best.model), measure(*state.best)
+
+    sound = (state.status != Status.DIVERGED) & all_finite(outcome.params)
+    far_worse = divergence.is_far_worse(measure(*outcome[:2]), at_start, state.trend.lowest)
+    cleared = xp.isfinite(outcome.loss) & ~far_worse
+    if not (problem.batching.is_full or problem.method.traits.backs_off):
+        # The loss may be not finite only on rows that the optimizer skipped.
+        gradient = into(xp, derivatives.gradient_program(loss, state.params)(state.params)[1])
+        cleared |= ~all_finite(gradient) & ~xp.isfinite(at_start)
+
+    # An epoch's mean loss says little about any one point in it.
+    usable = all_finite(state.best.params) & ((at_best <= at_start) | problem.is_exact)
+    params = select(usable | xp.isfinite(state.trend.lowest_validation), state.best.params, start)
+    fallen_back = lambda: state._replace(
+        params=params,
+        model=state.best.model,
+        method=problem.method.init(params, loss),
+        epoch_start=state.epoch_start and params,
+    ).with_status(True, Status.DIVERGED)
+    return cond(sound & cleared, lambda: state, fallen_back)
 
 
-@compiled
-def run_whole(problem: Problem, state: State, end: jax.Array) -> tuple[State, Outcome]:
-    """A run as one program, for use under `jit` and `vmap`."""
-
-    def unfinished(state: State) -> jax.Array:
-        due = (state.status == RUNNING) & (state.clock.step < end)
-        return lanes.any_run(due | (state.status < RUNNING))
-
-    def segment(state: State) -> State:
-        new = review(problem, advance(problem, state, end, end))
-        return new._replace(seed=state.seed)  # shared by all runs, if it was before
-
-    return finish(problem, jax.lax.while_loop(unfinished, segment, state))
+def diagnose(problem: Problem, state: State, status: Status) -> Diagnosis:
+    if status not in (Status.DIVERGED, Status.STALLED):
+        return Diagnosis()
+    state = problem.fetch(state)
+    loss, trend, origin = problem.loss(state), state.trend, state.origin
+    with like_xla():
+        if status == Status.DIVERGED and (fault := diagnosis.fault_at_start(loss, origin.params)):
+            return fault
+        if divergence.is_unbounded(*map(float, (trend.first, trend.lowest, trend.previous))):
+            return diagnosis.found(Cause.UNBOUNDED)
+        if status == Status.STALLED:
+            return diagnosis.why_stalled(loss, state.params)
+        loss = Loss(problem.on_batches, problem.rows, loss.context)
+        return diagnosis.stable_rate(loss, state.params, problem.batching, origin.seed)

@@ -1,23 +1,28 @@
 """Derivatives of a fit, by the implicit function theorem rather than through its steps."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._loop.state import Problem, State, Status
-from jaxgd._objective.curvature import equilibrated_eigen, precondition
+from jaxgd._backend import Array, Scalar
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import Point, State
+from jaxgd._objective.curvature import equilibrated_eigen
 from jaxgd._objective.landscape import Landscape
-from jaxgd._run.finish import Outcome, run_whole
+from jaxgd._objective.preconditioner import precondition
+from jaxgd._result.record import Outcome
+from jaxgd._run.driver import run_whole
 from jaxgd._staging.cache import compiled
+from jaxgd._status import Status
 from jaxgd._trees import Tree, total
 
 _DENSE_AT_MOST = 512
 
 
 @compiled
-def run_differentiably(problem: Problem, state: State, end: jax.Array) -> tuple[State, Outcome]:
+def run_differentiably(problem: Problem, state: State, end: Scalar) -> tuple[State, Outcome]:
     return _run(problem, state, end)
 
 
@@ -25,7 +30,7 @@ _run = jax.custom_jvp(run_whole)
 
 
 @_run.defjvp
-def _derivative(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
+def _derivative(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
     (problem, _, _), (change, _, _) = primals, tangents
     if problem.limits.prox is not None:
         raise NotImplementedError(
@@ -43,7 +48,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
     value, gradient = landscape.value_and_gradient(x)
     here = landscape.region(x, gradient)
 
-    def stationarity(problem: Problem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def stationarity(problem: Problem, x: Array) -> tuple[Array, Array]:
         """The slope, which stays zero along free parameters, and where the pinned ones sit."""
         moved = landscape_of(problem)
         region = moved.region(x, moved.value_and_gradient(x)[1])
@@ -56,12 +61,12 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
         move += _solve(landscape, x, value, here.free, jnp.where(here.free, -push, 0))
     # The theorem says nothing about a point that is not a minimum.
     moves = landscape.unflatten(move * jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan))
-    measure = lambda problem, params: problem.measure(state, params)
+    measure = lambda problem, params: problem.measure(state, Point(params, outcome.model))
     loss_change = jax.jvp(measure, (problem, outcome.params), (change, moves))[1]
 
     undefined = jnp.nan * total([move])
 
-    def no_derivative(leaf: jax.Array) -> Any:
+    def no_derivative(leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jnp.inexact):
             return jnp.broadcast_to(undefined, leaf.shape).astype(leaf.dtype)
         return np.zeros(leaf.shape, jax.float0)
@@ -70,9 +75,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Tree, Tree]:
     return (state, outcome), (of_state, of_outcome._replace(params=moves, loss=loss_change))
 
 
-def _solve(
-    landscape: Landscape, x: jax.Array, value: jax.Array, free: jax.Array, push: jax.Array
-) -> jax.Array:
+def _solve(landscape: Landscape, x: Array, value: Array, free: Array, push: Array) -> Array:
     """The Hessian's inverse times `push`; NaN where that does not exist."""
     if landscape.size <= _DENSE_AT_MOST:
         scale, basis, curvatures, _ = equilibrated_eigen(landscape, x, free)
@@ -83,7 +86,7 @@ def _solve(
     scale = jnp.where(free, precondition(landscape, x, value, jnp.zeros_like(x), free).scale, 0)
     times = lambda v: scale * landscape.hessian_times(x, scale * v) + jnp.where(free, 0, v)
 
-    def solve(times: Any, vector: jax.Array) -> jax.Array:
+    def solve(times: Callable[[Array], Array], vector: Array) -> Array:
         answer, _ = jax.scipy.sparse.linalg.cg(times, vector, tol=landscape.eps**0.75, maxiter=5000)
         error = jnp.linalg.norm(times(answer) - vector)
         return jnp.where(error <= landscape.eps**0.5 * jnp.linalg.norm(vector), answer, jnp.nan)

@@ -28,7 +28,7 @@ class Progress(Hook):
             from tqdm.auto import tqdm  # slow to import, and most runs end before they need it
 
             self._bar = tqdm(total=run.end, initial=step, unit="step", unit_scale=True)
-        if np.isfinite(loss := float(run.state.watch.previous)):
+        if np.isfinite(loss := float(run.state.trend.previous)):
             self._bar.set_postfix(loss=f"{run.problem.settings.sign * loss:.6g}", refresh=False)
         self._bar.update(step - self._bar.n)
 

@@ -1,103 +1,105 @@
-"""The closer looks that the loop pauses for. They compile only if a run gets that far."""
+"""The closer looks that the loop pauses for. They compile nothing unless a run gets that far."""
 
 import functools
 
-import jax.numpy as jnp
-
-from jaxgd._loop.state import (
-    MAYBE_CONVERGED,
-    MAYBE_DIVERGED,
-    MOST_STEPS,
-    RUNNING,
-    Problem,
-    State,
-    Status,
-)
-from jaxgd._methods.averaged_adam import Adaptive
-from jaxgd._methods.choice import has_given_up
-from jaxgd._objective.landscape import Landscape, real_size
-from jaxgd._staging import lockstep as lanes
-from jaxgd._staging.cache import compiled
-from jaxgd._trees import all_finite, select, total
-from jaxgd._verdict.gradient_mapping import ProjectedLandscape
-from jaxgd._verdict.optimality import Circumstances, examine
-
-_STUCK_AFTER = 8
+from jaxgd._backend import Scalar, cond, like_xla, namespace, select
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import Point, State
+from jaxgd._objective.landscape import real_size
+from jaxgd._staging import lockstep
+from jaxgd._status import MAYBE_CONVERGED, MAYBE_DIVERGED, MOST_STEPS, RUNNING, Status
+from jaxgd._trees import all_finite, difference, l1_norm
+from jaxgd._verdict import divergence, triggers
+from jaxgd._verdict.optimality import Report, Standard, check
 
 
 def review(problem: Problem, state: State) -> State:
     status = state.status
-    if problem.tolerance is not None:
-        state = lanes.when(status == MAYBE_CONVERGED, functools.partial(_minimum, problem), state)
-    if not problem.has_own_method:
-        backs_off = isinstance(problem.method, Adaptive)
-        look = functools.partial(_skipped_batches, problem) if backs_off else _growth
-        state = lanes.when(status == MAYBE_DIVERGED, look, state)
+    with like_xla():
+        if problem.tolerance is not None:
+            look = lambda state: _minimum(problem, problem.fetch(state))
+            state = lockstep.when(status == MAYBE_CONVERGED, look, state)
+        if not problem.method.traits.is_monotone:
+            look = functools.partial(problem.apply, _divergence)
+            state = lockstep.when(status == MAYBE_DIVERGED, look, state)
     return state
 
 
-@compiled
 def _minimum(problem: Problem, state: State) -> State:
-    clock, watch = state.clock, state.watch
-    params = problem.reported(state)
-    loss = problem.loss(state)
-    landscape = Landscape(loss.with_trusted_gradient().in_plain_chunks(), problem.limits, params)
-    x = landscape.flatten(params)
-    patience = _STUCK_AFTER if problem.has_own_method else _STUCK_AFTER + clock.epoch // 8
-    stuck = (watch.level >= patience) | (problem.has_own_method & state.is_long_without_gain)
-    sizes = [real_size([leaf]) for leaf in params]
-    resolutions = zip(sizes, (max(eps, landscape.eps) for eps in problem.settings.resolutions))
-    circumstances = Circumstances(
-        start=landscape.flatten(state.start),
-        achieved=jnp.abs(state.tally.first_loss - watch.best).astype(x.dtype),
+    state = state.with_status(True, RUNNING)
+    judge = functools.partial(_judged, problem)
+    if state.epoch_start is None:
+        return judge(state)
+    moved = l1_norm(difference(state.params, state.epoch_start)) + state.trend.last_move
+    size = l1_norm(state.params) + l1_norm(state.origin.params)
+    at_rest = triggers.is_at_rest(moved, size, state.trend.previous, problem.tolerance)
+    return lockstep.when(at_rest, judge, _postponed(problem, state, ~at_rest, 1))
+
+
+def _postponed(problem: Problem, state: State, condition: Scalar, passes: int) -> State:
+    """Spaces the reviews so that their cost stays a small share of the run's."""
+    xp, step = namespace(state.clock), state.clock.step
+    wait = xp.maximum(step // 4, min(passes * problem.batching.steps, MOST_STEPS))
+    due = step + xp.minimum(wait, MOST_STEPS - step)
+    return state.with_trend(next_review=select(condition, due, state.trend.next_review))
+
+
+def _judged(problem: Problem, state: State) -> State:
+    clock, trend, is_monotone = state.clock, state.trend, problem.method.traits.is_monotone
+    is_level = trend.level >= triggers.STUCK_AFTER + (0 if is_monotone else clock.epoch // 8)
+    no_gain = triggers.is_long_without_gain(trend.since_lowest, clock.epoch)
+    stuck = is_level | no_gain
+    params = problem.point(state).params
+    standard = Standard(
+        tol=problem.tolerance,
+        resolutions=list(problem.settings.resolutions),
+        start=state.origin.params,
+        achieved=abs(trend.first - trend.lowest),
         stuck=stuck,
-        exhausted=stuck & problem.has_own_method,
-        tolerance=jnp.asarray(problem.tolerance, x.dtype),
-        resolution=jnp.concat([jnp.full(size, eps, x.dtype) for size, eps in resolutions]),
+        exhausted=stuck & is_monotone,
+        seeks_lower=is_monotone,
     )
-    with landscape.full_precision():
-        if problem.limits.prox is not None:
-            landscape = ProjectedLandscape(landscape, x)
-        finding = examine(landscape, x, circumstances)
+    on_host = problem.settings.algebra_on_host
+    report = problem.fetch(check(problem.loss(state), problem.limits, params, standard, on_host))
 
-    # Reviews are spaced so that their cost stays a small share of the run's.
-    passes = 1 if problem.has_own_method else 8 + min(landscape.size, 64)
-    least_wait = min(passes * problem.batching.steps, MOST_STEPS)
-    wait = jnp.minimum(jnp.maximum(clock.step // 4, least_wait), MOST_STEPS - clock.step)
-    scheduled = clock.step >= watch.next_review  # as opposed to a last look at the budget's end
-    watch = watch._replace(next_review=jnp.where(scheduled, clock.step + wait, watch.next_review))
-    state = state._replace(watch=watch, status=jnp.int32(RUNNING))
-
-    if problem.has_own_method:
-        lower = landscape.unflatten(finding.lower)
-        restarted = state._replace(
-            params=lower,
-            optimizer=problem.method.init(lower, loss),
-            watch=watch._replace(since_best=jnp.int32(0), level=jnp.int32(0)),
-        )
+    scheduled = clock.step >= trend.next_review  # as opposed to a last look at the budget's end
+    passes = 1 if is_monotone else 8 + min(real_size(params), 64)
+    state = _postponed(problem, state, scheduled, passes)
+    if is_monotone:
         # With a level loss the gradients may still be leading somewhere.
-        still = state.is_long_without_gain | (
-            (watch.level >= patience) & has_given_up(state.optimizer)
-        )
+        still = no_gain | (is_level & problem.method.is_exhausted(state.method))
         stalled = state.with_status(scheduled & still, Status.STALLED)
-        escapes = scheduled & finding.found_lower & (not problem.objective.gradients)
-        state = select(escapes, restarted, stalled)
-    state = state.with_status(finding.is_minimum, Status.CONVERGED)
+        escapes = scheduled & report.found_lower & (not problem.on_all_rows.gradients)
+        state = cond(escapes, lambda: _restarted(problem, state, report), lambda: stalled)
+    state = state.with_status(report.is_minimum, Status.CONVERGED)
     return state.with_status(~all_finite(params), Status.DIVERGED)
 
 
-@compiled
-def _growth(state: State) -> State:
-    """A loss can soar because it began near zero; in a blow-up the parameters soar too."""
-    size = lambda params: total([jnp.abs(leaf) for leaf in params])
-    blown_up = ~(size(state.params) <= 10 * size(state.watch.best_params))
-    tally = state.tally._replace(first_loss=jnp.abs(state.watch.previous) / 100)
-    calm = state._replace(status=jnp.int32(RUNNING), tally=tally)
-    return select(blown_up, state._replace(status=jnp.int32(Status.DIVERGED)), calm)
+def _restarted(problem: Problem, state: State, report: Report) -> State:
+    zero, method = 0 * state.trend.level, problem.method.init(report.lower, problem.loss(state))
+    return state._replace(params=report.lower, method=method).with_trend(
+        since_lowest=zero, level=zero
+    )
 
 
-@compiled
-def _skipped_batches(problem: Problem, state: State) -> State:
-    """Backing off mends a step that went too far, but must not hide bad rows or a bad start."""
-    hopeless = ~jnp.isfinite(problem.measure(state, state.start))
-    return state._replace(status=jnp.int32(RUNNING)).with_status(hopeless, Status.DIVERGED)
+def _divergence(problem: Problem, state: State) -> State:
+    """After a loss that soared, or that was not finite."""
+    state, trend = state.with_status(True, RUNNING), state.trend
+    measure = lambda params: problem.measure(state, Point(params, state.model), problem.on_all_rows)
+    xp, diverged = namespace(state.params), ~all_finite(state.params)
+    if problem.method.traits.backs_off:
+        # Backing off mends a step that went too far, but must not hide bad rows or a bad start.
+        diverged |= ~xp.isfinite(measure(state.origin.params))
+        return state.with_status(diverged, Status.DIVERGED)
+
+    soared = divergence.has_soared(trend.previous, trend.first, trend.lowest, trend.rising)
+    soared &= state.recorded > state.clock.batch.clip(0, 1)  # an epoch has ended
+    blown_up = soared & divergence.has_blown_up(state.params, state.best.params)
+    if not problem.is_exact:
+        confirm = lambda: divergence.is_far_worse(
+            measure(state.params), measure(state.origin.params), trend.lowest
+        )
+        blown_up = cond(blown_up, confirm, lambda: blown_up)
+    # After a false alarm, the next must be as far above this one.
+    state = state.with_trend(first=select(soared, abs(trend.previous) / 100, trend.first))
+    return state.with_status(diverged | blown_up, Status.DIVERGED)

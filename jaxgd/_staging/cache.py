@@ -1,5 +1,7 @@
 """Bounded caches, so that a process can make any number of different calls."""
 
+import contextlib
+import dataclasses
 import functools
 import threading
 from collections import OrderedDict
@@ -27,21 +29,71 @@ class RecentlyUsed(Generic[T]):
             return value
 
 
-_programs: RecentlyUsed[Callable[..., Any]] = RecentlyUsed(128)
+# LLVM's optimizer takes nearly half of a compile, and saves a tiny program only microseconds.
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
+
+
+@dataclasses.dataclass
+class _Program:
+    jitted: Any
+    is_new: bool = True
+    compiling: threading.Thread | None = None
+
+
+_programs: RecentlyUsed[_Program] = RecentlyUsed(128)
+
+
+class bound(Generic[T]):
+    """`function` compiled, with its first arguments given. They are flattened just once.
+
+    With `donate`, a call may overwrite the JAX arrays in its own first argument. `tiny` is for one
+    that is never called under a transformation. Executables are dropped once long unused.
+    """
+
+    def __init__(
+        self, function: Callable[..., T], *fixed: Any, donate: bool = False, tiny: bool = False
+    ) -> None:
+        self._leaves, structure = jax.tree.flatten(fixed)
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in self._leaves)
+
+        def make() -> _Program:
+            def program(leaves: list[Any], *rest: Any) -> T:
+                return function(*jax.tree.unflatten(structure, leaves), *rest)
+
+            program.__name__ = function.__name__
+            options = _UNOPTIMIZED if tiny else None
+            donated = (1,) if donate else ()
+            return _Program(jax.jit(program, donate_argnums=donated, compiler_options=options))
+
+        self._program = _programs.get((function, donate, tiny, structure, shapes), make)
+
+    @property
+    def is_new(self) -> bool:
+        return self._program.is_new
+
+    def __call__(self, *rest: Any) -> T:
+        program = self._program
+        if (compiling := program.compiling) is not None:
+            compiling.join()
+        program.is_new, program.compiling = False, None
+        return program.jitted(self._leaves, *rest)
+
+    def compile_ahead(self, *rest: Any) -> None:
+        """Starts compiling for a call that is sure to come, while Python traces something else."""
+        program = self._program
+        if not program.is_new:
+            return
+        lowered = program.jitted.lower(self._leaves, *rest)  # here, under the caller's settings
+
+        def finish() -> None:
+            with contextlib.suppress(Exception):  # the call itself will raise it
+                lowered.compile()
+
+        thread = threading.Thread(target=finish, name="jaxgd-compiler")
+        thread.start()
+        program.is_new, program.compiling = False, thread
 
 
 def compiled(function: F) -> F:
-    """`jax.jit`, except that executables are dropped once they have gone unused for long."""
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-
-        def program(*leaves: Any) -> Any:
-            return function(*jax.tree.unflatten(structure, leaves))
-
-        program.__name__ = function.__name__
-        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-        return _programs.get((function, structure, shapes), lambda: jax.jit(program))(*leaves)
-
-    return cast(F, call)
+    """`jax.jit`, through the same bounded cache."""
+    return cast(F, functools.wraps(function)(lambda *args: bound(function, *args)()))

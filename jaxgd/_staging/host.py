@@ -21,8 +21,7 @@ def evaluate_on_host(traced: Traced, *args: Tree) -> Tree | None:
     """`traced(*args)` as fresh NumPy arrays, if it only copies, repeats and converts; else None."""
     if is_traced((traced, args)):
         return None
-    scalars = [scalar for vector in traced.scalars for scalar in np.asarray(vector)]
-    inputs = [*traced.arrays, *scalars, *jax.tree.leaves(args)]
+    inputs = [*traced.arrays, *traced.scalars, *jax.tree.leaves(args)]
     try:
         with np.errstate(over="ignore"):  # XLA rounds to infinity without a warning
             outputs = _evaluate(traced.program.jaxpr, inputs)

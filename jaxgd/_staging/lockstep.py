@@ -12,23 +12,27 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jaxgd._trees import select
+from jaxgd._backend import Scalar, cond, select
 
 T = TypeVar("T")
 
 
-@custom_vmap
-def least(value: jax.Array) -> jax.Array:
+def least(value: Scalar) -> Scalar:
     """The smallest value that any run has."""
+    return _least(value) if isinstance(value, jax.core.Tracer) else value
+
+
+@custom_vmap
+def _least(value: jax.Array) -> jax.Array:
     return value
 
 
-@least.def_vmap
+@_least.def_vmap
 def _least_of_runs(size: int, batched: Any, value: jax.Array) -> tuple[jax.Array, bool]:
-    return least(value.min(0) if batched[0] else value), False
+    return _least(value.min(0) if batched[0] else value), False
 
 
-def any_run(condition: jax.Array) -> jax.Array:
+def any_run(condition: Scalar) -> Scalar:
     return ~least(~condition)
 
 
@@ -42,14 +46,13 @@ def _some_sit_out(size: int, batched: Any, inactive: jax.Array) -> tuple[jax.Arr
     return inactive, batched[0]
 
 
-def if_active(active: jax.Array, new: T, old: T) -> T:
+def if_active(active: Scalar, new: T, old: T) -> T:
     """`new` for the active runs, given that at least one is."""
-    return select(_sits_out(~active), old, new)
+    return select(_sits_out(~active), old, new) if isinstance(active, jax.core.Tracer) else new
 
 
-def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
+def when(condition: Scalar, change: Callable[[T], T], value: T) -> T:
     """`change(value)` where `condition` holds. On the host, nothing compiles until it does."""
-    if not isinstance(condition, jax.core.Tracer):
-        return change(value) if condition else value
-    changed = lambda value: if_active(condition, change(value), value)
-    return jax.lax.cond(any_run(condition), changed, lambda value: value, value)
+    return cond(
+        any_run(condition), lambda: if_active(condition, change(value), value), lambda: value
+    )

@@ -20,7 +20,7 @@ from jaxgd._trees import Leaves, Tree, pytree, shapes_of, static
 
 # Numbers that are part of a formula more often than a setting, and that XLA simplifies away.
 FORMULA_CONSTANTS = (0.0, 1.0, -1.0, 2.0, 0.5, np.inf, -np.inf)
-_SHARE_SCALARS_FROM = 256
+_SHARE_SCALARS_FROM = 64
 _rules: RecentlyUsed[Hashable] = RecentlyUsed(32)
 
 
@@ -35,16 +35,11 @@ class Program(Keyed):
 @pytree
 class Traced:
     arrays: Leaves
-    scalars: Leaves  # one vector for each dtype
+    scalars: Leaves  # apart, since XLA compiles equal kernels once and slices are all unequal
     program: Program = static()
 
     def __call__(self, *args: Tree) -> Tree:
-        scalars = [
-            jax.lax.index_in_dim(vector, index, keepdims=False)
-            for vector in self.scalars
-            for index in range(len(vector))
-        ]
-        outputs = self.program.evaluate(*self.arrays, *scalars, *jax.tree.leaves(args))
+        outputs = self.program.evaluate(*self.arrays, *self.scalars, *jax.tree.leaves(args))
         arrays = (leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in outputs)
         return jax.tree.unflatten(jax.tree.structure(self.outputs), arrays)
 
@@ -68,8 +63,7 @@ def trace(
     closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*shapes_of(args))
     lifter = _Lifter(keep)
     results = lifter.inline(closed, closed.jaxpr.invars, rename=False)
-    scalars = [lifter.scalars[dtype] for dtype in sorted(lifter.scalars, key=str)]
-    captured = [*lifter.arrays, *(var for group in scalars for var in group)]
+    captured = [*lifter.arrays, *lifter.scalars]
     inputs = [*captured, *closed.jaxpr.invars]
     jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs, eqns=lifter.eqns, outvars=results)
     if any(map(_is_ref, lifter.arrays)):
@@ -89,10 +83,10 @@ def trace(
         holders = rule_holders(closed.jaxpr)
         use = (first, derivative, primitives.may_be_differentiated(), trace_context())
         key = key, rules() if holders is None else _rules.get((key, holders, use), rules)
-    key = Key(key, jax.tree.structure(outputs), tuple(map(len, scalars)))
+    key = Key(key, jax.tree.structure(outputs), len(lifter.scalars))
     return Traced(
         [value[...] if _is_ref(var) else value for var, value in lifter.arrays.items()],
-        [np.stack(list(group.values())) for group in scalars],
+        list(lifter.scalars.values()),
         Program(key, jaxpr, shapes_of(outputs), evaluate),
     )
 
@@ -126,7 +120,7 @@ class _Lifter:
         self.keep = keep
         self.eqns: list[JaxprEqn] = []
         self.arrays: dict[Var, Any] = {}
-        self.scalars: dict[np.dtype, dict[Var, np.ndarray]] = {}
+        self.scalars: dict[Var, np.ndarray] = {}
         self._by_value: dict[Hashable, Var] = {}
 
     def inline(self, closed: Any, inputs: Sequence[Any], rename: bool = True) -> list[Any]:
@@ -158,12 +152,11 @@ class _Lifter:
         if literal.aval.shape or not _is_inexact(dtype) or complex(literal.val) in self.keep:
             return literal
         value = np.asarray(literal.val, dtype)
-        group = self.scalars.setdefault(dtype, {})
         # Sharing ties the program to which values happen to be equal, so only big ones do it.
         identity = (literal.aval, value.tobytes())
-        if len(group) < _SHARE_SCALARS_FROM or identity not in self._by_value:
+        if len(self.scalars) < _SHARE_SCALARS_FROM or identity not in self._by_value:
             self._by_value[identity] = Var(literal.aval)
-            group[self._by_value[identity]] = value
+            self.scalars[self._by_value[identity]] = value
         return self._by_value[identity]
 
 

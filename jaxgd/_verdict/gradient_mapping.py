@@ -1,41 +1,56 @@
 """The landscape of a loss under a general projection or proximal map."""
 
 import jax
-import jax.numpy as jnp
 
+from jaxgd._backend import Array, Scalar, into, map_rows
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.limits import Limits
 from jaxgd._objective.spectrum import extreme_curvatures
+from jaxgd._staging.cache import compiled
+from jaxgd._trees import Leaves
+
+_LANCZOS_STEPS = 12  # the rate needs the largest curvature only to within a factor of two
 
 
 class ProjectedLandscape(Landscape):
-    """Has the gradient mapping `(x - prox(x - rate * gradient)) / rate` for its gradient.
+    """Its gradient is the gradient mapping `(x - prox(x - rate * gradient)) / rate`.
 
-    That vanishes exactly where the constrained loss is stationary.
+    That vanishes exactly where the constrained loss is stationary (Nesterov, 2013).
     """
 
-    def __init__(self, plain: Landscape, x: jax.Array) -> None:
+    def __init__(self, plain: Landscape, x: Array) -> None:
         super().__init__(plain.loss, plain.limits, plain.like)
-        self._plain = plain
-        value, self._gradient = plain.value_and_gradient(x)
-        steepest = jnp.abs(jnp.stack(extreme_curvatures(plain, x, 12))).max()
+        xp, self._plain = self.xp, plain
+        self._slope = plain.value_and_gradient(x)[1]
+        steepest = xp.maximum(*map(abs, extreme_curvatures(plain, x, _LANCZOS_STEPS)))
         # The second term serves a linear loss, which has no curvature to set a rate by.
-        steepest += jnp.linalg.norm(self._gradient) / jnp.maximum(jnp.linalg.norm(x), self.eps)
-        self._rate = jnp.where(steepest > 0, 0.5 / steepest, 1).astype(value.dtype)
+        steepest += xp.linalg.norm(self._slope) / xp.maximum(xp.linalg.norm(x), self.eps)
+        self._rate = xp.where(steepest > 0, 0.5 / steepest, 1).astype(self.dtype)
 
-    def _proximal(self, x: jax.Array) -> jax.Array:
-        return self.flatten(self.limits.proximal(self.unflatten(x), self._rate))
+    def value(self, x: Array) -> Scalar:
+        return self._plain.value(x)
 
-    def _value_and_gradient(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def value_and_gradient(self, x: Array) -> tuple[Scalar, Array]:
         _, gradient = self._plain.value_and_gradient(x)
         moved = x - self._rate * gradient
+        mapped = self.flatten(self.limits.proximal(self.unflatten(moved), self._rate))
         # Written so that a gradient too small to move `x` is not rounded to zero.
-        mapping = gradient + (moved - self._proximal(moved)) / self._rate
-        return self._plain.value(self.feasible(x)), mapping
+        return self.value(self.feasible(x)), gradient + (moved - mapped) / self._rate
 
-    def hessian_times(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
+    def hessian_times(self, x: Array, vectors: Array) -> Array:
         """At the point given to the constructor; the outer factor makes the product symmetric."""
         descend = lambda v: v - self._rate * self._plain.hessian_times(x, v)
-        moved = x - self._rate * self._gradient
-        through = lambda v: jax.jvp(self._proximal, (moved,), (v,))[1]
-        through = through if vectors.ndim == 1 else jax.vmap(through)
-        return descend(vectors - through(descend(vectors))) / self._rate
+        moved = self.unflatten(x - self._rate * self._slope)
+
+        def through(vector: Array) -> Array:
+            change = _proximal_change(self.limits, moved, self._rate, self.unflatten(vector))
+            return self.flatten(into(self.xp, change))
+
+        descended = descend(vectors)
+        mapped = through(descended) if vectors.ndim == 1 else map_rows(through, descended)
+        return descend(vectors - mapped) / self._rate
+
+
+@compiled
+def _proximal_change(limits: Limits, params: Leaves, rate: Scalar, change: Leaves) -> Leaves:
+    return jax.jvp(lambda params: limits.proximal(params, rate), (params,), (change,))[1]

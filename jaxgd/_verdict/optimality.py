@@ -2,120 +2,151 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxgd._backend import Array, Scalar, cond, fori_loop, like_xla, namespace, select
 from jaxgd._data.shuffle import random_signs
-from jaxgd._objective.landscape import Landscape
-from jaxgd._trees import select
-from jaxgd._verdict.line_probes import look_around
-from jaxgd._verdict.quadratic_model import local_model
+from jaxgd._objective.landscape import Landscape, real_size
+from jaxgd._objective.limits import Limits, Region
+from jaxgd._objective.loss import Loss
+from jaxgd._staging.cache import compiled
+from jaxgd._trees import Leaves
+from jaxgd._verdict import tolerances
+from jaxgd._verdict.gradient_mapping import ProjectedLandscape
+from jaxgd._verdict.line_probes import Surroundings, probe
+from jaxgd._verdict.quadratic_model import Model, quadratic_model
 
 
-class Circumstances(NamedTuple):
-    start: jax.Array
-    achieved: jax.Array  # how far the loss has fallen in this run
-    stuck: jax.Array  # the loss has not moved for a long time
-    exhausted: jax.Array  # and the method is jaxgd's own, so no rate is to blame
-    tolerance: jax.Array
-    resolution: jax.Array  # the relative spacing of each parameter, as the loss receives it
+class Standard(NamedTuple):
+    """How close is close enough. It can relax the verdict only as far as `tolerances.loose`."""
+
+    tol: Scalar
+    resolutions: list[Scalar]  # each leaf's machine epsilon, as the loss receives it
+    start: Leaves  # sets the scale of a parameter that ends near zero
+    achieved: Scalar  # how far the loss has fallen from there
+    stuck: Scalar  # the loss has not moved for a long time
+    exhausted: Scalar  # and no learning rate is to blame for that
+    seeks_lower: Scalar  # look for a lower point even if this one has failed already
 
 
-class Finding(NamedTuple):
-    is_minimum: jax.Array
-    found_lower: jax.Array
-    lower: jax.Array
+class Report(NamedTuple):
+    is_minimum: Scalar
+    found_lower: Scalar
+    lower: Leaves
 
 
-def examine(landscape: Landscape, x: jax.Array, run: Circumstances) -> Finding:
-    eps = landscape.eps
-    tight = jnp.maximum(jnp.maximum(2 * run.resolution, 1e-12), run.tolerance)
-    loose = jnp.maximum(tight, max(eps**0.55, 2e-8))
+def check(loss: Loss, limits: Limits, point: Leaves, standard: Standard, on_host: bool) -> Report:
+    """With `on_host`, `point` is NumPy's; otherwise the whole verdict is one compiled program."""
+    with like_xla():
+        return (_check if on_host else compiled(_check))(loss, limits, point, standard)
+
+
+def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Report:
+    landscape = Landscape(loss.with_trusted_gradient(), limits, point)
+    x = landscape.flatten(point)
+    with landscape.full_precision():
+        if limits.prox is not None:
+            landscape = ProjectedLandscape(landscape, x)
+        return _examine(landscape, x, standard)
+
+
+def _examine(landscape: Landscape, x: Array, standard: Standard) -> Report:
+    xp, eps, stuck = landscape.xp, landscape.eps, standard.stuck
+    start, resolution = landscape.flatten(standard.start), _resolution(landscape, standard)
+    tight = tolerances.tight(resolution, xp.asarray(standard.tol, x.dtype))
+    loose = tolerances.loose(tight, eps)
     value, gradient = landscape.value_and_gradient(x)
     region = landscape.region(x, gradient)
-    model = local_model(landscape, x, value, region)
+    model = quadratic_model(landscape, x, value, region)
     scale, curved = model.scale, region.free & ~model.flat
+    u = xp.where(curved, x / scale, 0)
+    # An absolute size only ever adds a condition, so units cannot make it lie.
+    absolute = loose * xp.maximum(abs(x), 1)
 
-    # Nothing is ever relatively close to zero, so a vanishing parameter is tried at zero itself.
-    reach = scale * jnp.max(jnp.where(curved, jnp.abs(run.start) / scale, 0))
-    vanished = jnp.where(run.exhausted, loose * reach, tight * jnp.minimum(reach, 1))
-    vanishing = curved & (jnp.abs(x) <= vanished)
-    at_zero = jnp.clip(jnp.where(vanishing, 0, x), region.lower, region.upper)
-    nudge = jnp.minimum(4 * eps * scale * jnp.sqrt(jnp.abs(value)), loose * _at_least_one(x))
-    nudge = jnp.where(curved, 4 * run.resolution * jnp.abs(x) + nudge, 0)
-    noise = _rounding_noise(landscape, x, value, gradient, nudge, at_zero)
-    at_zero_too = vanishing & (noise.slope_at_zero == 0)
-    slope = jnp.where(at_zero_too, 0, region.slope)
+    reach = scale * xp.max(xp.where(curved, xp.abs(start) / scale, 0))
+    vanishing = abs(x) <= select(standard.exhausted, loose * reach, tight * xp.minimum(reach, 1))
+    vanished = _stationary_at_zero(landscape, x, region, curved & vanishing)
+    slope = xp.where(vanished, 0, region.slope)
 
-    size = jnp.where(curved, x / scale, 0)
-    negligible = noise.value + eps * jnp.abs(value) + jnp.sum((tight * size) ** 2) / 2
-    tolerable = jnp.minimum(jnp.sum((loose * size) ** 2), eps * run.achieved)
-    tolerable = jnp.maximum(negligible, jnp.where(run.stuck, tolerable, 0))
-    closer = jnp.where(run.stuck, loose, jnp.maximum(tight, max(eps**0.55 / 10, 2e-8)))
-    nearby = jnp.sum((closer * size) ** 2)
-    prediction = model.predict(slope, jnp.minimum(negligible, nearby), tolerable)
+    nudge = 4 * resolution * xp.abs(x) + xp.minimum(4 * eps * scale * xp.sqrt(abs(value)), absolute)
+    noise = _rounding_noise(landscape, x, value, gradient, xp.where(curved, nudge, 0))
+    negligible = tolerances.negligible_gain(noise.value, value, eps, tight, u)
+    when_stuck = tolerances.stuck_gain(standard.achieved.astype(x.dtype), eps, loose, u)
+    tolerable = select(stuck, xp.maximum(negligible, when_stuck), negligible)
+    nearby = ((select(stuck, loose, tolerances.near(tight, eps)) * u) ** 2).sum()
+    prediction = model.predict(slope, xp.minimum(negligible, nearby), tolerable)
 
     # A constant added to the loss makes any gain negligible, so the parameters must be close too.
-    quiet = jnp.abs(slope) <= 4 * noise.gradient
-    close = jnp.abs(scale * slope) * scale <= loose * _at_least_one(x)
+    quiet = abs(slope) <= tolerances.NOISE_FACTOR * noise.gradient
+    close = abs(scale * slope) * scale <= absolute
+    is_close = ((prediction.clear_gain <= nearby) | quiet.all()) & xp.where(
+        model.flat, slope == 0, close | quiet
+    ).all()
     # A valley too narrow for the precision may go on, far past what is predicted.
-    faint = (prediction.gain - prediction.clear_gain) / jnp.abs(value)
-    drowned = (prediction.least_curvature < 64 * eps) & (negligible > 3e-5 * jnp.abs(value))
-    resolved = (faint <= jnp.where(run.stuck, 1e-5, eps**0.7)) & ~(drowned & ~at_zero_too.any())
-    trustworthy = resolved | (jnp.abs(value) <= 16 * negligible)
-    predicted_minimum = (
+    faint = prediction.gain - prediction.clear_gain
+    drowned = tolerances.is_drowned(prediction.least_curvature, negligible, value, eps)
+    resolved = (faint <= tolerances.faint_gain(value, eps, stuck)) & (~drowned | vanished.any())
+    is_predicted = (
         (prediction.gain <= tolerable)
-        & trustworthy
-        & ((prediction.clear_gain <= nearby) | quiet.all())
-        & jnp.where(model.flat, slope == 0, close | quiet).all()
-        & (prediction.least_curvature > -1e-2)
+        & is_close
+        & (resolved | tolerances.is_zero_loss(value, negligible))
+        & (prediction.least_curvature > tolerances.NEGATIVE_CURVATURE)
     )
 
     # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
-    extent = jnp.maximum(jnp.abs(x), jnp.abs(run.start))
-    extent = jnp.where(extent > 0, extent, jnp.maximum(1, scale * jnp.linalg.norm(size)))
-    margin = 4 * tolerable + 16 * eps * jnp.abs(value) + 4 * jnp.sum((at_zero_too * size) ** 2)
-    ray = jnp.where(at_zero_too, 0, x)
-    directions = jnp.where(region.free, jnp.stack([scale * prediction.softest, ray]), 0)
-    around = look_around(landscape, x, value, margin, model, directions, extent, region.free)
+    margin = tolerances.margin(tolerable, value, eps, xp.where(vanished, u, 0))
+    directions = scale * prediction.softest, xp.where(vanished, 0, x)
+    extent = _extent(x, start, model, u)
+    around = cond(
+        is_predicted | standard.seeks_lower,
+        lambda: probe(landscape, x, value, margin, model, directions, extent, region.free),
+        lambda: Surroundings(value, x, xp.bool_(False)),
+    )
     found_lower = around.lowest_value < value - margin
-    is_minimum = predicted_minimum & jnp.isfinite(value) & ~(found_lower | around.is_plateau)
-    return Finding(is_minimum, found_lower, around.lowest)
+    is_minimum = is_predicted & xp.isfinite(value) & ~(found_lower | around.is_plateau)
+    return Report(is_minimum, found_lower, landscape.unflatten(around.lowest))
 
 
-def _at_least_one(x: jax.Array) -> jax.Array:
-    # An absolute size only ever adds a condition, so units cannot make it lie.
-    return jnp.maximum(jnp.abs(x), 1)
+def _resolution(landscape: Landscape, standard: Standard) -> Array:
+    xp, sizes = landscape.xp, [real_size([leaf]) for leaf in landscape.like]
+    by_leaf = xp.maximum(xp.asarray(standard.resolutions, landscape.dtype), landscape.eps)
+    return xp.repeat(by_leaf, np.array(sizes))
+
+
+def _extent(x: Array, start: Array, model: Model, u: Array) -> Array:
+    """How far each parameter may plausibly range."""
+    xp = namespace(x)
+    seen = xp.maximum(abs(x), abs(start))
+    return xp.where(seen > 0, seen, xp.maximum(1, model.scale * xp.linalg.norm(u)))
+
+
+def _stationary_at_zero(landscape: Landscape, x: Array, region: Region, vanishing: Array) -> Array:
+    """Nothing is ever relatively close to zero, so what vanishes is tried at zero itself."""
+    xp = landscape.xp
+    point = xp.clip(xp.where(vanishing, 0, x), region.lower, region.upper)
+    there = lambda: landscape.region(point, landscape.value_and_gradient(point)[1]).slope
+    return vanishing & (cond((point != x).any(), there, lambda: region.slope) == 0)
 
 
 class _Noise(NamedTuple):
-    value: jax.Array
-    gradient: jax.Array
-    slope_at_zero: jax.Array
+    value: Scalar
+    gradient: Array
 
 
 def _rounding_noise(
-    landscape: Landscape,
-    x: jax.Array,
-    value: jax.Array,
-    gradient: jax.Array,
-    nudge: jax.Array,
-    at_zero: jax.Array,
+    landscape: Landscape, x: Array, value: Scalar, gradient: Array, nudge: Array
 ) -> _Noise:
-    """How much the loss and gradient change over moves too small to matter."""
-    region = landscape.region(x, gradient)
+    """How much the loss and gradient change over four moves too small to matter."""
+    xp, region = landscape.xp, landscape.region(x, gradient)
+    finite = lambda change: xp.where(xp.isfinite(change), abs(change), 0)
 
-    def sample(number: jax.Array, noise: _Noise) -> _Noise:
-        nudged = x + nudge * random_signs(number // 2, x.shape, x.dtype) * (1 - 2 * (number % 2))
-        point = jnp.where(number < 4, jnp.clip(nudged, region.lower, region.upper), at_zero)
+    def sample(number: Scalar, noise: _Noise) -> _Noise:
+        move = nudge * random_signs(number >> 1, x)
+        point = xp.clip(x + select(number & 1 == 0, move, -move), region.lower, region.upper)
         new_value, new_gradient = landscape.value_and_gradient(point)
-        finite = lambda change: jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
-        noisier = noise._replace(
-            value=jnp.maximum(noise.value, finite(new_value - value)),
-            gradient=jnp.maximum(noise.gradient, finite(new_gradient - gradient)),
+        return _Noise(
+            xp.maximum(noise.value, finite(new_value - value)),
+            xp.maximum(noise.gradient, finite(new_gradient - gradient)),
         )
-        slope = landscape.region(point, new_gradient).slope
-        return select(number < 4, noisier, noise._replace(slope_at_zero=slope))
 
-    start = _Noise(jnp.zeros_like(value), jnp.zeros_like(x), region.slope)
-    return jax.lax.fori_loop(0, 4 + (at_zero != x).any(), sample, start)
+    return fori_loop(0, 4, sample, _Noise(xp.zeros_like(value), xp.zeros_like(x)))

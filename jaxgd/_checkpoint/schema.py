@@ -1,0 +1,175 @@
+"""The name under which each part of a run is stored. docs/checkpoint-format.md describes them.
+
+A stored name never changes within a format. When a field is renamed, only its path here does.
+"""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._backend import is_key
+from jaxgd._loop.state import State
+from jaxgd._methods.averaged_adam import AveragedAdam
+from jaxgd._methods.contract import Method
+from jaxgd._methods.lbfgs import LBFGS
+from jaxgd._methods.newton import Newton
+from jaxgd._methods.transformation import Transformation
+from jaxgd._trees import Tree
+
+Arrays = dict[str, np.ndarray]
+Table = dict[str, str]  # stored name -> attribute path
+
+CLOCK: Table = {"clock/step": "step", "clock/epoch": "epoch", "clock/batch": "batch"}
+OUTCOME: Table = {
+    "outcome/params": "params",
+    "outcome/model": "model",
+    "outcome/loss": "loss",
+    "outcome/status": "status",
+    "outcome/first_loss": "first_loss",
+}
+DIAGNOSIS: Table = {
+    "diagnosis/cause": "cause",
+    "diagnosis/leaf": "leaf",
+    "diagnosis/row": "row",
+    "diagnosis/stable_rate": "stable_rate",
+}
+_STATE: Table = {
+    "params": "params",
+    "model": "model",
+    **{name: f"clock.{path}" for name, path in CLOCK.items()},
+    "status": "status",
+    "sums/block": "sums.block",
+    "sums/epoch": "sums.epoch",
+    "sums/skipped": "sums.skipped",
+    "loss/first": "trend.first",
+    "loss/previous": "trend.previous",
+    "loss/lowest": "trend.lowest",
+    "loss/since_lowest": "trend.since_lowest",
+    "loss/rising": "trend.rising",
+    "loss/level": "trend.level",
+    "last_move": "trend.last_move",
+    "next_review": "trend.next_review",
+    "validation/lowest": "trend.lowest_validation",
+    "validation/since_lowest": "trend.since_lowest_validation",
+    "best/params": "best.params",
+    "best/model": "best.model",
+    "epoch_start": "epoch_start",
+    "rule": "rule_memory",
+    "recorded": "recorded",
+    "history": "history",
+    "origin/params": "origin.params",
+    "origin/seed": "origin.seed",
+    "origin/batching": "origin.batching",
+}
+_EVALUATION: Table = {
+    "evaluation/value": "method.value",
+    "evaluation/gradient": "method.gradient",
+    "evaluation/is_current": "method.is_evaluated",
+}
+_METHODS: dict[type, Table] = {
+    Transformation: {"optimizer": "method"},
+    AveragedAdam: {
+        "averaged_adam/steps": "method.steps",
+        "averaged_adam/damping": "method.damping",
+        "averaged_adam/anchor": "method.anchor",
+        "averaged_adam/distance": "method.distance",
+        "averaged_adam/first_moment": "method.first_moment",
+        "averaged_adam/second_moment": "method.second_moment",
+        "averaged_adam/average": "method.average",
+    },
+    Newton: {
+        "newton/scale": "method.search.eigen.scale",
+        "newton/basis": "method.search.eigen.basis",
+        "newton/curvatures": "method.search.eigen.curvatures",
+        "newton/flat": "method.search.eigen.flat",
+        "newton/radius": "method.search.radius",
+        **_EVALUATION,
+    },
+    LBFGS: {
+        "lbfgs/age": "method.search.age",
+        "lbfgs/pairs": "method.search.pairs",
+        "lbfgs/failures": "method.search.failures",
+        "lbfgs/steps": "method.search.steps",
+        "lbfgs/changes": "method.search.changes",
+        "lbfgs/scale": "method.search.preconditioner.scale",
+        "lbfgs/inverse": "method.search.preconditioner.inverse",
+        **_EVALUATION,
+    },
+}
+# A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
+_OPTIONAL = ("rule", "epoch_start", "last_move", "validation/", "evaluation/")
+
+
+def state_table(method: Method) -> Table:
+    return _STATE | _METHODS[type(method)]
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(leaf, tiled=True)
+    return np.asarray(leaf)
+
+
+def named(name: str, tree: Tree) -> Arrays:
+    """The leaves of a pytree, each under `name` and its own keys."""
+    full = lambda path: "/".join([name, *(jax.tree_util.keystr((k,), simple=True) for k in path)])
+    return {full(path): on_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def stored(table: Table, value: Any) -> Arrays:
+    parts = (named(name, attrgetter(path)(value)) for name, path in table.items())
+    return {name: array for part in parts for name, array in part.items()}
+
+
+def below(arrays: Arrays, name: str) -> Any:
+    """The array of that name; else those under it, by the rest of their names; else None."""
+    prefix = name + "/"
+    found = {n.removeprefix(prefix): array for n, array in arrays.items() if n.startswith(prefix)}
+    return arrays.get(name, found or None)
+
+
+def fields(table: Table, arrays: Arrays) -> dict[str, Any]:
+    return {path: below(arrays, name) for name, path in table.items()}
+
+
+def restored(method: Method, arrays: Arrays, fresh: State) -> State | None:
+    """The saved state in the structure of `fresh`, or None if it does not fit that."""
+    state = fresh
+    for name, path in state_table(method).items():
+        likes, structure = jax.tree.flatten(attrgetter(path)(fresh))
+        found = below(arrays, name)
+        leaves = list(found.values()) if isinstance(found, dict) else jax.tree.leaves(found)
+        skipped = name == "history"  # its length follows the budget
+        if _outline(leaves, skipped) == _outline(map(_raw, likes), skipped):
+            state = _replaced(
+                state, path, jax.tree.unflatten(structure, map(_as_kind_of, leaves, likes))
+            )
+        elif not name.startswith(_OPTIONAL):
+            return None
+    return state
+
+
+def _raw(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def _outline(leaves: Iterable[Any], skipped_axes: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
+    return [(leaf.dtype, leaf.shape[skipped_axes:]) for leaf in leaves]
+
+
+def _as_kind_of(array: Any, like: Any) -> Any:
+    if is_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    is_placed = isinstance(like, jax.Array) and like.committed
+    return jax.device_put(array, like.sharding) if is_placed else array
+
+
+def _replaced(node: Any, path: str, value: Tree) -> Any:
+    field, _, rest = path.partition(".")
+    return node._replace(**{field: _replaced(getattr(node, field), rest, value) if rest else value})

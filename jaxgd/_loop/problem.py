@@ -1,0 +1,120 @@
+"""Everything about a run that stays the same from step to step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from jaxgd._backend import Array, Scalar, into, like_xla, namespace, to_host
+from jaxgd._data.rows import Batching, Rows
+from jaxgd._loop.state import Point, State
+from jaxgd._methods.contract import Method
+from jaxgd._objective import derivatives
+from jaxgd._objective.limits import Limits
+from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, Objective
+from jaxgd._staging.cache import compiled
+from jaxgd._trees import Tree, pytree, static
+from jaxgd.stop import Test
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    stochastic: bool  # the loss itself changes from step to step
+    keyed: bool
+    path: bool
+    sign: int  # -1 when maximizing; the engine always minimizes
+    resolutions: tuple[float, ...]  # machine epsilon of each leaf, as the loss receives it
+    is_traced: bool  # the run is part of a program of the user's, and may be one of many
+    on_host: bool  # NumPy keeps the books between segments
+    algebra_on_host: bool  # and runs the verdict, and any method that can
+    unroll: int = 1
+
+
+@pytree
+class HeldOut:
+    objective: Objective | None  # None, with `rows`: the training loss is what is watched
+    rows: Rows | None
+    patience: Scalar
+
+
+@pytree
+class Problem:
+    on_batches: Objective
+    on_all_rows: Objective  # the same whatever the batches, so that its programs are shared
+    evaluation: Objective | None  # reported in place of that, if given
+    rows: Rows
+    method: Method
+    limits: Limits
+    rule: Test | None
+    tolerance: Scalar | None  # None: no verdict is wanted
+    held_out: HeldOut | None
+    batching: Batching = static()
+    settings: Settings = static()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether each step sees the very loss that is being minimized."""
+        return self.batching.is_full and not self.settings.stochastic
+
+    @property
+    def steps_on_host(self) -> bool:
+        return self.settings.algebra_on_host and self.method.traits.steps_on_host
+
+    def fetch(self, tree: T) -> T:
+        return to_host(tree) if self.settings.on_host else tree
+
+    def apply(self, function: Callable[..., T], *args: Tree) -> T:
+        """`function(self, *args)`, with NumPy where that is allowed and otherwise compiled."""
+        if not self.settings.on_host:
+            return compiled(function)(self, *args)
+        with like_xla():
+            return function(self, *to_host(args))
+
+    def context(self, seed: Array, step: Scalar, model: Tree) -> Context:
+        key = _key_of_step(seed, step) if self.settings.keyed else None
+        return Context(key, step, model)
+
+    def context_of(self, state: State) -> Context:
+        if not self.settings.stochastic:
+            return NO_CONTEXT
+        return self.context(state.origin.seed, state.clock.step, state.model)
+
+    def loss(self, state: State) -> Loss:
+        """On all the rows."""
+        return Loss(self.on_all_rows, self.rows, self.context_of(state))
+
+    def point(self, state: State) -> Point:
+        return Point(self.method.point(state.method, state.params, self.limits), state.model)
+
+    def measure(self, state: State, point: Point, objective: Objective | None = None) -> Scalar:
+        """The loss that is reported, unless another is named: on all the data, with any penalty."""
+        objective = objective or self.evaluation or self.on_all_rows
+        value = self._value(objective, self.rows, state, point)
+        return (value + self.limits.penalty(point.params)).astype(value.dtype)
+
+    def validate(self, state: State, point: Point) -> Scalar:
+        held_out = self.held_out
+        if held_out is None or held_out.objective is None or held_out.rows is None:
+            return self.measure(state, point)
+        return self._value(held_out.objective, held_out.rows, state, point)
+
+    def expect_to_measure(self, state: State) -> None:
+        """Compiles the final loss while the loop is being compiled."""
+        if self.settings.on_host and not self.steps_on_host:
+            state = to_host(state._replace(history={}, method=None))
+            loss = Loss(self.evaluation or self.on_all_rows, self.rows, self.context_of(state))
+            derivatives.value_program(loss, state.params).compile_ahead(state.params)
+
+    def _value(self, objective: Objective, rows: Rows, state: State, point: Point) -> Scalar:
+        context = self.context_of(state)._replace(state=point.model)
+        loss = Loss(objective, rows, context)
+        value = derivatives.value_program(loss, point.params)(point.params).value
+        return into(namespace(point), value).astype(self.on_all_rows.dtype)
+
+
+@compiled
+def _key_of_step(seed: Scalar, step: Scalar) -> jax.Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)

@@ -1,0 +1,67 @@
+"""What the methods that search for a lower point, on one flat vector, have in common."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import jax
+
+from jaxgd._backend import Array, Scalar, cond
+from jaxgd._methods.contract import Method, Step, Traits
+from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.limits import Limits
+from jaxgd._objective.loss import Loss
+from jaxgd._trees import Leaves, Tree, cast_like
+
+
+class Iterate(NamedTuple):
+    x: Array
+    value: Scalar
+    gradient: Array
+
+
+class MonotoneState(NamedTuple):
+    search: Tree
+    # The search ends by evaluating the point that it accepts, which spares the next step that.
+    value: Scalar
+    gradient: Array
+    is_evaluated: Scalar
+
+
+class Monotone(Method):
+    traits: ClassVar[Traits] = Traits(is_monotone=True, steps_on_host=True)
+
+    @abc.abstractmethod
+    def begin(self, landscape: Landscape, x: Array) -> Tree:
+        """The state of a search that knows nothing yet."""
+
+    @abc.abstractmethod
+    def search(self, state: Tree, landscape: Landscape, here: Iterate) -> tuple[Iterate, Tree]:
+        """A lower point within the limits, or else `here`; and the search's next state."""
+
+    def init(self, params: Leaves, loss: Loss) -> MonotoneState:
+        landscape = Landscape(loss, Limits(), params)
+        xp, x = landscape.xp, landscape.flatten(params)
+        unevaluated = xp.zeros((), x.dtype), xp.zeros_like(x), xp.asarray(False)
+        return MonotoneState(self.begin(landscape, x), *unevaluated)
+
+    def reset(self, state: MonotoneState, moved_to: Leaves | None) -> MonotoneState:
+        return state._replace(is_evaluated=state.is_evaluated & False)
+
+    def step(self, state: MonotoneState, params: Leaves, loss: Loss, limits: Limits) -> Step:
+        landscape, shapes = Landscape(loss, limits, params), loss.objective.outputs
+        x = landscape.flatten(params)
+        evaluate = lambda: landscape.outputs_and_gradient(x)
+        if jax.tree.leaves(shapes.aux):  # the search does not keep those
+            outputs, gradient = evaluate()
+        else:
+            known = shapes._replace(value=state.value), state.gradient
+            outputs, gradient = cond(state.is_evaluated, lambda: known, evaluate)
+        with landscape.full_precision():
+            new, search = self.search(state.search, landscape, Iterate(x, outputs.value, gradient))
+        return Step(
+            landscape.unflatten(new.x),
+            cast_like(MonotoneState(search, new.value, new.gradient, True), state),
+            outputs._replace(value=outputs.value.astype(shapes.value.dtype)),
+            landscape.unflatten(gradient),
+            landscape.unflatten(new.x - x),
+        )

@@ -1,0 +1,66 @@
+"""The few small programs that are compiled from a loss on all its rows.
+
+They take the loss and a point and nothing else, so every method, stop rule and verdict shares them.
+Points stay in leaves: XLA compiles equal kernels once, and slices of one vector are all unequal.
+"""
+
+import jax
+import numpy as np
+
+from jaxgd._backend import namespace
+from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
+from jaxgd._staging.cache import bound
+from jaxgd._trees import Leaves
+
+_WORKING_ELEMENTS = 2**24  # the most that products taken together may hold in one intermediate
+# Operations in one value of the loss, below which a call is mostly dispatch and optimizing its code
+# is never repaid. A run takes some ten times as many gradients as it does of the others.
+_TINY_GRADIENT, _TINY_OTHER = 2**17, 2**20
+
+
+def value_program(loss: Loss, params: Leaves) -> bound[Outputs]:
+    """Like the next two, it is to be called with points in the namespace of `params`."""
+    return bound(value, loss.in_plain_chunks(), tiny=_is_tiny(loss, params, _TINY_OTHER))
+
+
+def gradient_program(loss: Loss, params: Leaves) -> bound[tuple[Outputs, Leaves]]:
+    return bound(gradient, loss, tiny=_is_tiny(loss, params, _TINY_GRADIENT))
+
+
+def hessian_program(loss: Loss, params: Leaves, size: int) -> bound[Leaves]:
+    """For a use of about `size` products."""
+    return bound(hessian_products, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / size))
+
+
+def _is_tiny(loss: Loss, params: Leaves, most: float) -> bool:
+    return namespace(params) is np and loss.objective.platform == "cpu" and loss.flops <= most
+
+
+def value(loss: Loss, params: Leaves) -> Outputs:
+    return loss.outputs(params)
+
+
+def gradient(loss: Loss, params: Leaves) -> tuple[Outputs, Leaves]:
+    with full_precision(loss.objective.platform):
+        return loss.outputs_and_gradient(params)
+
+
+def hessian_products(loss: Loss, params: Leaves, vectors: Leaves) -> Leaves:
+    """The Hessian times each of `vectors` along their first axis.
+
+    It takes one pass over the data, by forward-over-reverse differentiation (Pearlmutter, 1994).
+    """
+    objective, count = loss.objective, len(vectors[0])
+    at_once = max(1, _WORKING_ELEMENTS // max(objective.widest(loss.rows.count), 1))
+
+    def on_chunk(chunk: Leaves, context: Context) -> Leaves:
+        slope = lambda params: objective.mean_and_gradient(params, chunk, context)[1]
+        times = lambda vector: jax.jvp(slope, (params,), (vector,))[1]
+        if count == 1:
+            return [leaf[None] for leaf in times([leaf[0] for leaf in vectors])]
+        if count <= at_once:
+            return jax.vmap(times)(vectors)
+        return jax.lax.map(times, vectors, batch_size=at_once)
+
+    with full_precision(objective.platform):
+        return loss.average(on_chunk)

@@ -1,0 +1,70 @@
+"""An approximate inverse of the Hessian, for problems too large to form it on all the rows."""
+
+from typing import NamedTuple
+
+from jaxgd._backend import Array, Scalar, cond, fori_loop
+from jaxgd._data.shuffle import random_signs
+from jaxgd._objective.curvature import equilibrated_eigen, scale_without_curvature
+from jaxgd._objective.landscape import Landscape
+
+_ROUGH_ROUNDS, _ROUNDS = 5, 7  # of four products each
+_RIDGE = 8  # units of rounding, added to a sample's curvatures so that none is zero
+
+
+class Preconditioner(NamedTuple):
+    """`scale` equilibrates the Hessian; `inverse`, if there is room for it, inverts the result."""
+
+    scale: Array
+    inverse: Array | None
+
+    def solve_scaled(self, vector: Array) -> Array:
+        return vector if self.inverse is None else self.inverse @ vector
+
+    def solve(self, gradient: Array) -> Array:
+        return self.scale * self.solve_scaled(self.scale * gradient)
+
+
+def precondition(
+    landscape: Landscape, x: Array, value: Scalar, slope: Array, free: Array
+) -> Preconditioner:
+    """From a sample of the rows where they are many (Byrd, Chin, Neveitt and Nocedal, 2011)."""
+    xp, sample = landscape.xp, landscape.on_sample()
+    if landscape.has_dense_sample:
+        scale, basis, curvatures, flat = equilibrated_eigen(sample, x, free)
+        curvatures = abs(curvatures) + _RIDGE * landscape.eps * xp.abs(curvatures).max()
+        inverse = (basis / curvatures[None]) @ basis.T
+    else:
+        (scale, flat), inverse = _equilibrate_by_probing(sample, x), None
+    scale = xp.where(flat, scale_without_curvature(x, value, slope), scale)
+    if sample is landscape:
+        return Preconditioner(scale, inverse)
+
+    def from_all_rows() -> Array:  # a rare feature may be missing from the sample
+        probe = xp.where(flat, scale, 0) * random_signs(0, x)
+        size = abs(scale * landscape.hessian_times(x, probe))
+        return xp.where(flat & (size > 0), scale / xp.sqrt(size), scale)
+
+    return Preconditioner(cond(flat.any(), from_all_rows, lambda: scale), inverse)
+
+
+def _equilibrate_by_probing(landscape: Landscape, x: Array) -> tuple[Array, Array]:
+    """Brings each row's norm near one by products with random signs (Bradley and Murray, 2011)."""
+    xp = landscape.xp
+    place = xp.arange(len(x), dtype=xp.int32) & 3
+
+    def improve(number: Scalar, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        scale, flat = carry
+        signed = scale * random_signs(number, x)
+
+        def add_probe(probe: Scalar, norms: Array) -> Array:
+            # Hadamard rows: orthogonal over four neighbours, so a narrow band is measured exactly.
+            vector = xp.where(xp.bitwise_count(place & probe) == 1, -signed, signed)
+            return xp.hypot(norms, scale * landscape.hessian_times(x, vector) / 2)
+
+        norms = fori_loop(0, 4, add_probe, xp.zeros_like(x))
+        seen = (norms > 0) & xp.isfinite(norms)
+        # Whole corrections find the order of magnitude; partial ones then average out the noise.
+        power = -0.5 / xp.maximum(number - _ROUGH_ROUNDS + 2, 1).astype(x.dtype)
+        return xp.where(seen, scale * norms**power, scale), flat & ~seen
+
+    return fori_loop(0, _ROUNDS, improve, (xp.ones_like(x), xp.ones(x.shape, bool)))

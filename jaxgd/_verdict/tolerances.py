@@ -1,0 +1,63 @@
+"""Every tolerance of the verdict. docs/verdicts.md sets them out with the tests that use them.
+
+`eps` is the machine epsilon, `f` the loss, and `u` the parameters in units of their own curvature,
+in which a move of `d` raises the loss by about `d @ d / 2`.
+"""
+
+from jaxgd._backend import Array, Scalar, namespace
+
+FINEST = 1e-12  # no fit's data supports more digits, and the last few cost many steps
+ROOT_EPS_64 = 2e-8  # a float64 loss cannot tell points apart more finely than sqrt(eps)
+NEGATIVE_CURVATURE = -1e-2  # the diagonal is near one; anything fainter is left to the probes
+NOISE_FACTOR = 4  # four samples of noise can underestimate its range by about this much
+CLEAR_CURVATURE = 16  # times a curvature's rounding error: good to a digit
+CLEAR_RISE = 64  # margins: a probe that has risen this far has left the minimum behind
+
+
+def tight(resolution: Array, tol: Scalar) -> Array:
+    """The relative error that is always allowed: two units of rounding, or the user's `tol`."""
+    xp = namespace(resolution)
+    return xp.maximum(xp.maximum(2 * resolution, FINEST), tol)
+
+
+def loose(tight: Array, eps: float) -> Array:
+    """The relative error allowed in a run that can get no further: a little under sqrt(eps)."""
+    return namespace(tight).maximum(tight, max(eps**0.55, ROOT_EPS_64))
+
+
+def near(tight: Array, eps: float) -> Array:
+    """The relative length of a Newton step that counts as none, while the run still moves."""
+    return namespace(tight).maximum(tight, max(eps**0.55 / 10, ROOT_EPS_64))
+
+
+def negligible_gain(noise: Scalar, f: Scalar, eps: float, tight: Array, u: Array) -> Scalar:
+    """The loss's noise and rounding, plus its rise over an error of `tight`."""
+    return noise + eps * abs(f) + ((tight * u) ** 2).sum() / 2
+
+
+def stuck_gain(achieved: Scalar, eps: float, loose: Array, u: Array) -> Scalar:
+    """What a stuck run may leave: the rise over `loose`, if that is rounding beside its fall."""
+    return namespace(u).minimum(((loose * u) ** 2).sum(), eps * achieved)
+
+
+def faint_gain(f: Scalar, eps: float, stuck: Scalar) -> Scalar:
+    """The most gain along curvatures lost in rounding, where the true gain may be far larger."""
+    return abs(f) * namespace(f, stuck).where(stuck, 1e-5, eps**0.7)
+
+
+def is_drowned(least_curvature: Scalar, negligible: Scalar, f: Scalar, eps: float) -> Scalar:
+    """A valley with no curvature above rounding, in a loss with under five sound digits."""
+    return (least_curvature < 64 * eps) & (negligible > 3e-5 * abs(f))
+
+
+def is_zero_loss(f: Scalar, negligible: Scalar) -> Scalar:
+    """An exact fit: relative tests of the loss mean nothing there."""
+    return abs(f) <= 16 * negligible
+
+
+def margin(tolerable: Scalar, f: Scalar, eps: float, vanished: Array) -> Scalar:
+    """How much lower a probe must be to count: well past what is tolerated, and past rounding.
+
+    `vanished` is `u` for the parameters that are taken to be zero.
+    """
+    return 4 * tolerable + 16 * eps * abs(f) + 4 * (vanished**2).sum()
