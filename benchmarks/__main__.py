@@ -28,6 +28,7 @@ SUITES = {
     "answers": [
         "nist_peers",
         "other_problems",
+        "verdicts",
         "untuned_mini_batches",
         "to_the_optimum",
         "estimators",

@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, mean_squared_error
 
 import jaxgd
 from benchmarks import by_hand
-from benchmarks.problems import mgh, nist, training
+from benchmarks.problems import known_kinds, mgh, nist, training
 from benchmarks.problems.judge import can_descend, rescaled_fit
 from benchmarks.speed import shape
 from benchmarks.timing import race, timed
@@ -100,6 +100,22 @@ def other_problems(scale):
                         point, result = rescaled_fit(problem.residuals, start, factor)
                         _tally(counts, problem, point, result.converged)
         yield {"problems": name, **counts}
+        jax.clear_caches()
+
+
+def verdicts(scale):
+    """Forty draws of each kind, over sizes, derivative rules, precisions and methods."""
+    rng = np.random.default_rng(0)
+    for kind in known_kinds.KINDS:
+        counts = collections.Counter()
+        for seed in range(40 // scale):
+            size, rule = int(rng.choice(known_kinds.SIZES)), rng.choice(known_kinds.RULES)
+            with jax.enable_x64(seed % 2 == 0):
+                claimed, is_minimum = known_kinds.trial(kind, size, rule, seed, seed % 4 < 2)
+            counts.update({"runs": 1, "ended at a minimum": int(is_minimum)})
+            counts["false no"] += bool(is_minimum and not claimed)
+            counts["false claims"] += bool(claimed and not is_minimum)
+        yield {"kind": kind, **counts}
         jax.clear_caches()
 
 

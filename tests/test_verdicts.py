@@ -179,14 +179,14 @@ def test_a_local_minimum_is_a_minimum():
     assert result.converged and 0.9 < result.params < 1
 
 
-@quiet
-def test_a_loss_that_ignores_scale():
-    """Its minima form a line, so rounding decides whether one is confirmed. All must be found."""
-    bends, starts = np.float32([3, 1, 2]), np.random.default_rng(0).uniform(0.5, 2, (20, 3))
-    results = [minimize(lambda x: bends @ x**2 / (x @ x), start) for start in starts]
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_loss_that_ignores_scale(turned):
+    rng = np.random.default_rng(0)
+    starts, axes = rng.uniform(0.5, 2, (20, 3)), np.linalg.qr(rng.normal(size=(3, 3)))[0]
+    matrix = np.float32((axes * [3, 1, 2]) @ axes.T if turned else np.diag([3, 1, 2]))
+    results = [minimize(lambda x: x @ matrix @ x / (x @ x), start) for start in starts]
     assert_allclose([result.loss for result in results], 1, rtol=1e-6)
-    assert {result.status for result in results} <= {Status.CONVERGED, Status.STALLED}
-    assert sum(result.converged for result in results) >= 5
+    assert all(result.converged for result in results)
 
 
 @quiet

@@ -52,6 +52,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         own_method=call.optimizer is None and call.learning_rate is None,
         plain_descent=call.optimizer is None,
         default_budget=prepared.budget.is_default,
+        needs_rate=prepared.problem.limits.prox is not None,
         data_names=prepared.sources[0].dataset.names,
     )
     with _reading(prepared), prepared.placement.as_default():

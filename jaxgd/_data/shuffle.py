@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, namespace
+from jaxgd._backend import Array, Scalar
 
 _RANKED_UP_TO = 128
 
@@ -16,14 +16,6 @@ def mix(bits: Scalar) -> Scalar:
     bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
     return bits ^ (bits >> 16)
-
-
-def random_signs(salt: Scalar, like: Array) -> Array:
-    """A reproducible vector of ±1, the same on the host and far cheaper than `jax.random`."""
-    xp = namespace(like)
-    salted = xp.asarray([salt]).astype(xp.uint32) + np.uint32(0x9E3779B9)
-    bits = mix(mix(xp.arange(len(like), dtype=xp.uint32)) ^ mix(salted))
-    return xp.where(bits >> 31 == 0, 1, -1).astype(like.dtype)
 
 
 def shuffled(seed: Array, epoch: jax.Array, positions: jax.Array, rows: int) -> jax.Array:

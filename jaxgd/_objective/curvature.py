@@ -11,7 +11,9 @@ _RESCALE_BEYOND = 2.0  # smaller changes of scale are not worth losing the eigen
 _FASTEST_SCALE_GROWTH = 2.1  # just enough to count as a change
 
 
-def _hessian_in(landscape: Landscape, x: Array, free: Array, scale: Array, basis: Array) -> Array:
+def _hessian_in(
+    landscape: Landscape, x: Array, free: Array, scale: Array, basis: Array, is_scaled: Scalar
+) -> Array:
     """The Hessian along the columns of `scale * basis`; pinned parameters get unit curvature.
 
     Products along near-eigenvectors resolve curvatures far below `eps` times the largest, which
@@ -19,10 +21,9 @@ def _hessian_in(landscape: Landscape, x: Array, free: Array, scale: Array, basis
     """
     xp = landscape.xp
     directions = basis.T * xp.where(free, scale, 0)[None]
-    hessian = landscape.hessian_times(x, directions) @ directions.T
+    hessian = landscape.hessian_times(x, directions, xp.where(is_scaled, scale, 0)) @ directions.T
     hessian = xp.where(xp.isfinite(hessian), hessian, 0)
-    if landscape.limits.is_box:
-        hessian += basis.T @ xp.where(free[:, None], 0, basis)
+    hessian += basis.T @ xp.where(free[:, None], 0, basis)
     return (hessian + hessian.T) / 2
 
 
@@ -70,7 +71,7 @@ class Eigen(NamedTuple):
 def equilibrated_eigen(landscape: Landscape, x: Array, free: Array) -> Eigen:
     """The Hessian at `x`, measured along the axes; flat parameters get unit curvature."""
     xp, (ones, identity, *_) = landscape.xp, Eigen.unknown(x)
-    hessian = _hessian_in(landscape, x, free, ones, identity)
+    hessian = _hessian_in(landscape, x, free, ones, identity, False)
     scale, flat = _equilibrate(hessian)
     curvatures, basis = eigh(_scaled(scale, hessian) + xp.diag(flat.astype(x.dtype)))
     return Eigen(scale, basis[:, ::-1], curvatures[::-1], flat)
@@ -83,7 +84,7 @@ def decompose(
     xp = landscape.xp
     identity = xp.eye(len(x), dtype=x.dtype)
     scale, basis = last.scale, xp.where(afresh, identity, last.basis)
-    hessian = _hessian_in(landscape, x, region.free, scale, basis)
+    hessian = _hessian_in(landscape, x, region.free, scale, basis, ~afresh)
 
     on_axes = basis @ hessian @ basis.T
     change, flat = _equilibrate(on_axes)

@@ -9,13 +9,14 @@ import numpy as np
 
 from jaxgd._backend import namespace
 from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
-from jaxgd._staging.cache import bound
+from jaxgd._staging.cache import RecentlyUsed, bound
 from jaxgd._trees import Leaves
 
 _WORKING_ELEMENTS = 2**24  # the most that products taken together may hold in one intermediate
 # Operations in one value of the loss, below which a call is mostly dispatch and optimizing its code
 # is never repaid. A run takes some ten times as many gradients as it does of the others.
 _TINY_GRADIENT, _TINY_OTHER = 2**17, 2**20
+_hessian_notes: RecentlyUsed[list[bool]] = RecentlyUsed(128)
 
 
 def value_program(loss: Loss, params: Leaves) -> bound[Outputs]:
@@ -30,6 +31,21 @@ def gradient_program(loss: Loss, params: Leaves) -> bound[tuple[Outputs, Leaves]
 def hessian_program(loss: Loss, params: Leaves, size: int) -> bound[Leaves]:
     """For a use of about `size` products."""
     return bound(hessian_products, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / size))
+
+
+def has_hessian(loss: Loss) -> bool:
+    """Whether autodiff can give one, as far as is known."""
+    return loss.objective.is_twice_differentiable and _hessian_note(loss) == []
+
+
+def note_no_hessian(loss: Loss) -> None:
+    """Some primitives have one derivative and no second, which shows only on trying."""
+    _hessian_note(loss).append(False)
+
+
+def _hessian_note(loss: Loss) -> list[bool]:
+    traces = (*loss.objective.losses.values(), *loss.objective.gradients.values())
+    return _hessian_notes.get(tuple(traced.program for traced in traces), list)
 
 
 def _is_tiny(loss: Loss, params: Leaves, most: float) -> bool:

@@ -1,5 +1,6 @@
 """The loss as a function of one real vector, for the code that reasons about curvature."""
 
+import contextlib
 import functools
 import math
 from contextlib import AbstractContextManager
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, into, map_rows, namespace
+from jaxgd._backend import Array, Scalar, cond, into, map_rows, namespace
 from jaxgd._data.rows import Resident
-from jaxgd._objective import derivatives
+from jaxgd._objective import derivatives, differences
 from jaxgd._objective.limits import Limits, Region, region
 from jaxgd._objective.loss import Loss, Outputs, full_precision
 from jaxgd._staging.cache import bound
@@ -117,24 +118,33 @@ class Landscape:
         value = self.xp.asarray(outputs.value) + self.limits.penalty(params)
         return value.astype(self.dtype)
 
-    def hessian_times(self, x: Array, vectors: Array) -> Array:
-        """The Hessian times one vector, or times each row of a matrix."""
-        if vectors.ndim == 1:
-            return self.hessian_times(x, vectors[None])[0]
-        if not self._trusted.objective.is_twice_differentiable:
-            return map_rows(functools.partial(self._by_differences, x), vectors)
-        products = self._products(self.unflatten(x), self.unflatten(vectors))
-        return self.flatten(products, vectors.shape[:1])
+    def hessian_times(self, x: Array, vectors: Array, scale: Array | None = None) -> Array:
+        """The Hessian times one vector, or times each row of a matrix.
 
-    def _by_differences(self, x: Array, vector: Array) -> Array:
-        """Central differences of the gradient, whose error is least at a step of eps^(1/3)."""
+        Where autodiff gives no finite answer it takes differences, which `scale` helps to size.
+        """
+        if vectors.ndim == 1:
+            return self.hessian_times(x, vectors[None], scale)[0]
         xp = self.xp
-        typical = xp.abs(x) + 1e-2 * xp.abs(x).mean()
-        reach = xp.max(abs(vector) / xp.where(typical > 0, typical, 1))
-        step = self.eps ** (1 / 3) / xp.where(reach > 0, reach, 1)
-        gradient = derivatives.gradient_program(self._trusted, self.like)
-        at = lambda point: self.flatten(gradient(self.unflatten(point))[1])
-        return (at(x + step * vector) - at(x - step * vector)) / (2 * step)
+
+        def by_differences() -> Array:
+            program = derivatives.gradient_program(self._trusted, self.like)
+            gradient = lambda point: self.flatten(program(self.unflatten(point))[1])
+            units = xp.zeros_like(x) if scale is None else scale
+            times = lambda vector: differences.hessian_times(gradient, x, vector, units, self.eps)
+            return map_rows(times, vectors)
+
+        if not derivatives.has_hessian(self._trusted):
+            return by_differences()
+        try:
+            products = self._products(self.unflatten(x), self.unflatten(vectors))
+        except NotImplementedError:
+            derivatives.note_no_hessian(self._trusted)
+            return by_differences()
+        exact = self.flatten(products, vectors.shape[:1])
+        return cond(
+            xp.isfinite(exact).all() | ~xp.isfinite(vectors).all(), lambda: exact, by_differences
+        )
 
     @functools.cached_property
     def _trusted(self) -> Loss:
@@ -155,13 +165,14 @@ class Landscape:
     @functools.cached_property
     def _gradient(self) -> bound[tuple[Outputs, Leaves]]:
         program = derivatives.gradient_program(self.loss, self.like)
-        if program.is_new and self.xp is np and self._trusted.objective.is_twice_differentiable:
+        if program.is_new and self.xp is np and derivatives.has_hessian(self._trusted):
             program.compile_ahead(self.like)
             # Whatever wants a landscape's slope wants its curvature next.
             source = self.on_sample()
             count = self.size if self.has_dense_hessian or self.has_dense_sample else 1
             vectors = self.unflatten(np.zeros((count, self.size), self.dtype))
-            source._products.compile_ahead(self.like, vectors)
+            with contextlib.suppress(NotImplementedError):
+                source._products.compile_ahead(self.like, vectors)
         return program
 
     @functools.cached_property

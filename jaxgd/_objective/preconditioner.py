@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, fori_loop
-from jaxgd._data.shuffle import random_signs
 from jaxgd._objective.curvature import equilibrated_eigen, scale_without_curvature
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.random_vectors import random_signs
 
 _ROUGH_ROUNDS, _ROUNDS = 5, 7  # of four products each
 _RIDGE = 8  # units of rounding, added to a sample's curvatures so that none is zero
@@ -59,7 +59,10 @@ def _equilibrate_by_probing(landscape: Landscape, x: Array) -> tuple[Array, Arra
         def add_probe(probe: Scalar, norms: Array) -> Array:
             # Hadamard rows: orthogonal over four neighbours, so a narrow band is measured exactly.
             vector = xp.where(xp.bitwise_count(place & probe) == 1, -signed, signed)
-            return xp.hypot(norms, scale * landscape.hessian_times(x, vector) / 2)
+            return xp.hypot(
+                norms,
+                scale * landscape.hessian_times(x, vector, xp.where(number > 0, scale, 0)) / 2,
+            )
 
         norms = fori_loop(0, 4, add_probe, xp.zeros_like(x))
         seen = (norms > 0) & xp.isfinite(norms)

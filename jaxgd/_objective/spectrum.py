@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, eigh, fori_loop, with_row
-from jaxgd._data.shuffle import random_signs
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.random_vectors import random_signs
 
 _BREAKDOWN = 16  # units of rounding: a Lanczos residual this small is noise
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 
+import numpy as np
+
 from jaxgd._status import MOST_STEPS, Status
 from jaxgd._verdict.diagnosis import Cause, Diagnosis
 
-_UNBOUNDED = "The loss improves without limit. Check its sign, or add a penalty or bounds."
+_UNBOUNDED = "The loss improves without limit. Check its sign, and what is meant to bound it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Notes:
     plain_descent: bool
     default_budget: bool
     data_names: tuple[str, ...]
+    needs_rate: bool = False  # jaxgd may not choose the method
+    can_go_on: bool = True  # its data can be read again
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Ending:
     got_worse: bool
     diagnosis: Diagnosis
     param_names: list[str]
+    param_shapes: list[tuple[int, ...]]
+    is_float64: bool
     notes: Notes
 
 
@@ -52,35 +58,50 @@ def _about_budget(ending: Ending, optimum: str) -> str:
     notes = ending.notes
     if ending.steps == MOST_STEPS:
         return "That is the most that one run can take: start another from these parameters."
-    if ending.got_worse:
+    if ending.got_worse and not notes.own_method:
         return "The loss ended worse than it began: lower the learning rate."
+    more = "raise the budget or pass resume=" if notes.can_go_on else "pass resume= and more data"
     if not notes.exact:
-        return "That is how a stochastic run usually ends. For more, raise epochs or pass resume=."
+        return f"That is how a stochastic run usually ends. For more, {more}."
     if not notes.has_verdict:
         return "Convergence was not tested."
-    remedy = f"No {optimum} was confirmed: raise epochs or max_steps, or pass resume="
+    remedy = f"No {optimum} was confirmed: {more}"
     if notes.own_method:
         return f"{remedy}. If the parameters keep growing, there may be no {optimum}."
+    if notes.needs_rate:
+        return f"{remedy}."
     return f"{remedy}, or leave out learning_rate and optimizer so that jaxgd chooses."
 
 
 def _about_stall(ending: Ending, optimum: str) -> str:
-    match ending.diagnosis.cause:
+    cause, leaf, place, _ = ending.diagnosis
+    index = np.unravel_index(place, ending.param_shapes[leaf])
+    name = ending.param_names[leaf] + (str(list(map(int, index))) if index else "")
+    match cause:
         case Cause.WRONG_GRADIENT:
-            name = ending.param_names[ending.diagnosis.leaf]
+            name = ending.param_names[leaf]
             return f"grad disagrees with autodiff at {name}: see jaxgd.diagnostics.check_gradient."
         case Cause.UNBOUNDED:
             return _UNBOUNDED
         case Cause.FLAT:
+            return f"The loss is flat in {name} here. Start it where it affects the loss."
+        case Cause.SADDLE:
+            return f"It is a saddle, chiefly in {name}, with no way down found. Try another start."
+        case Cause.RUNAWAY:
             return (
-                "The loss is flat here: start where it is not saturated, or add a penalty if it has"
-                f" no {optimum}, as with separable classes."
+                f"{name} is running away: the loss does not rise as it goes on, so there may be no"
+                f" {optimum}. Limit or penalise it, or choose a model that the data can pin down."
             )
+        case Cause.UNRESOLVED:
+            remedy = (
+                "Remove a nearly redundant parameter, or write the loss with less cancellation."
+                if ending.is_float64
+                else "Use float64 parameters and data, with jax_enable_x64."
+            )
+            return f"Rounding in the loss leaves {name} unresolved. {remedy}"
         case _:
-            return (
-                "The loss may have a kink (smooth it, or use Constraints(l1=...)), may have no"
-                f" {optimum} (add a penalty), or may need more precision (turn on jax_enable_x64)."
-            )
+            precision = "" if ending.is_float64 else " It may also need float64."
+            return f"The loss may have a kink, which needs smoothing, or no {optimum}.{precision}"
 
 
 def _about_divergence(ending: Ending) -> str:
@@ -112,12 +133,12 @@ def _about_divergence(ending: Ending) -> str:
                 else "plain descent with learning_rate"
             )
             stable = f": near the best point, {whose}={rate:.2g} would be stable" if rate else ""
-            return (
-                f"The steps are too large{stable}. Lower the learning rate, scale the features to"
-                f" similar ranges, or leave the rate out so that jaxgd chooses. {kept}"
+            remedy = (
+                "Lower the learning rate or scale the features to similar ranges"
+                if ending.notes.needs_rate
+                else "Lower the learning rate, scale the features to similar ranges, or leave the"
+                " rate out so that jaxgd chooses"
             )
+            return f"The steps are too large{stable}. {remedy}. {kept}"
         case _:
-            return (
-                "The run blew up or stopped being finite. Check the start, the data and the step"
-                f" size. {kept}"
-            )
+            return f"The run blew up or stopped being finite. Check the start and the data. {kept}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._result.history import History, read_history
@@ -94,7 +95,20 @@ class Result:
         )
         diagnosis = Diagnosis(*(np.asarray(part).item() for part in record.diagnosis))
         names = [slot.name for slot in record.layout.trained]
-        return message(Ending(status, self.steps, bool(got_worse), diagnosis, names, self._notes))
+        shapes = [leaf.shape for leaf in record.outcome.params]
+        is_float64 = all(jnp.finfo(slot.dtype).bits == 64 for slot in record.layout.trained)
+        return message(
+            Ending(
+                status,
+                self.steps,
+                bool(got_worse),
+                diagnosis,
+                names,
+                shapes,
+                is_float64,
+                self._notes,
+            )
+        )
 
     def _summary(self) -> dict[str, str]:
         def brief(leaf: Any) -> Any:

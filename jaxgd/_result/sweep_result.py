@@ -39,11 +39,12 @@ class SweepResult(Result):
         scores = np.asarray(self._record.outcome.loss)
         if (validation := self.history.validation_loss) is not None:
             scores = np.fmin.reduce(self._notes.sign * validation, -1, initial=np.inf)
-        return int(np.lexsort((scores, self.status == Status.DIVERGED))[0])
+        failed = (self.status == Status.STALLED, self.status == Status.DIVERGED)
+        return int(np.lexsort((scores, *failed))[0])
 
     @property
     def best(self) -> Result:
-        """That run. One that diverged is chosen only if all did."""
+        """That run. Any other is preferred to one that stalled, and that to one that diverged."""
         return self[self.best_index]
 
     def to_frame(self) -> Any:

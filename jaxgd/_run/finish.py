@@ -9,6 +9,7 @@ from jaxgd._objective import derivatives
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.loss import Loss
 from jaxgd._result.record import Outcome
+from jaxgd._run.review import verdict
 from jaxgd._staging import lockstep
 from jaxgd._status import RUNNING, Status
 from jaxgd._trees import all_finite
@@ -91,6 +92,6 @@ def diagnose(problem: Problem, state: State, status: Status) -> Diagnosis:
         if divergence.is_unbounded(*map(float, (trend.first, trend.lowest, trend.previous))):
             return diagnosis.found(Cause.UNBOUNDED)
         if status == Status.STALLED:
-            return diagnosis.why_stalled(loss, state.params)
+            return diagnosis.why_stalled(loss, state.params, verdict(problem, state))
         loss = Loss(problem.on_batches, problem.rows, loss.context)
         return diagnosis.stable_rate(loss, state.params, problem.batching, origin.seed)

@@ -44,12 +44,9 @@ def _postponed(problem: Problem, state: State, condition: Scalar, passes: int) -
     return state.with_trend(next_review=select(condition, due, state.trend.next_review))
 
 
-def _judged(problem: Problem, state: State) -> State:
-    clock, trend, is_monotone = state.clock, state.trend, problem.method.traits.is_monotone
-    is_level = trend.level >= triggers.STUCK_AFTER + (0 if is_monotone else clock.epoch // 8)
-    no_gain = triggers.is_long_without_gain(trend.since_lowest, clock.epoch)
-    stuck = is_level | no_gain
-    params = problem.point(state).params
+def verdict(problem: Problem, state: State) -> Report:
+    trend, is_monotone = state.trend, problem.method.traits.is_monotone
+    stuck = _is_level(problem, state) | _is_without_gain(state)
     standard = Standard(
         tol=problem.tolerance,
         resolutions=list(problem.settings.resolutions),
@@ -59,15 +56,30 @@ def _judged(problem: Problem, state: State) -> State:
         exhausted=stuck & is_monotone,
         seeks_lower=is_monotone,
     )
-    on_host = problem.settings.algebra_on_host
-    report = problem.fetch(check(problem.loss(state), problem.limits, params, standard, on_host))
+    params, on_host = problem.point(state).params, problem.settings.algebra_on_host
+    return problem.fetch(check(problem.loss(state), problem.limits, params, standard, on_host))
 
+
+def _is_level(problem: Problem, state: State) -> Scalar:
+    # At a user's rate the loss may be level for long and still be moving.
+    patience = 0 if problem.method.traits.is_monotone else state.clock.epoch // 8
+    return state.trend.level >= triggers.STUCK_AFTER + patience
+
+
+def _is_without_gain(state: State) -> Scalar:
+    return triggers.is_long_without_gain(state.trend.since_lowest, state.clock.epoch)
+
+
+def _judged(problem: Problem, state: State) -> State:
+    clock, trend, is_monotone = state.clock, state.trend, problem.method.traits.is_monotone
+    report, params = verdict(problem, state), state.params
     scheduled = clock.step >= trend.next_review  # as opposed to a last look at the budget's end
     passes = 1 if is_monotone else 8 + min(real_size(params), 64)
     state = _postponed(problem, state, scheduled, passes)
     if is_monotone:
         # With a level loss the gradients may still be leading somewhere.
-        still = no_gain | (is_level & problem.method.is_exhausted(state.method))
+        is_exhausted = _is_level(problem, state) & problem.method.is_exhausted(state.method)
+        still = is_exhausted | _is_without_gain(state)
         stalled = state.with_status(scheduled & still, Status.STALLED)
         escapes = scheduled & report.found_lower & (not problem.on_all_rows.gradients)
         state = cond(escapes, lambda: _restarted(problem, state, report), lambda: stalled)

@@ -11,12 +11,13 @@ import numpy as np
 from jaxgd._backend import Scalar
 from jaxgd._data.rows import Batching, Rows
 from jaxgd._objective import derivatives
-from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._objective.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves, norm
+from jaxgd._verdict.optimality import Doubt, Report
 
 _LANCZOS_STEPS = 16
 _BATCHES_TRIED = 256
@@ -35,12 +36,15 @@ class Cause(enum.IntEnum):
     UNBOUNDED = 6
     WRONG_GRADIENT = 7
     FLAT = 8
+    SADDLE = 9
+    RUNAWAY = 10
+    UNRESOLVED = 11
 
 
 class Diagnosis(NamedTuple):
     cause: Scalar = np.int32(Cause.UNKNOWN)
     leaf: Scalar = np.int32(0)
-    row: Scalar = np.int32(0)
+    row: Scalar = np.int32(0)  # of the data, or a place in the flattened leaf
     stable_rate: Scalar = np.float32(0)
 
 
@@ -71,12 +75,27 @@ def stable_rate(loss: Loss, params: Leaves, batching: Batching, seed: Scalar) ->
     return found(Cause.RATE, rate=1 / float(steepest) if 0 < steepest < np.inf else 0)
 
 
-def why_stalled(loss: Loss, params: Leaves) -> Diagnosis:
-    used, trusted = (_evaluated(each, params)[1] for each in (loss, loss.with_trusted_gradient()))
-    for leaf, (a, b) in enumerate(zip(used, trusted)):
-        if norm([a - b]) > _GRADIENT_ERROR * norm([b]):
-            return found(Cause.WRONG_GRADIENT, leaf)
-    return found(Cause.FLAT if norm(used) == 0 else Cause.UNKNOWN)
+def why_stalled(loss: Loss, params: Leaves, report: Report) -> Diagnosis:
+    if (leaf := _wrong_gradient(loss, params)) is not None:
+        return found(Cause.WRONG_GRADIENT, leaf)
+    if (doubt := Doubt(int(report.doubt))) in (Doubt.NONE, Doubt.SLOPE):
+        return Diagnosis()
+    ends = np.cumsum([real_size([leaf]) for leaf in params])
+    leaf = int(ends.searchsorted(report.culprit, "right"))
+    place = (report.culprit - ends[leaf]) % params[leaf].size
+    return found(Cause[doubt.name], leaf, place)
+
+
+def _wrong_gradient(loss: Loss, params: Leaves) -> int | None:
+    """The first leaf in which a hand-derived gradient is not autodiff's."""
+    plain = loss.with_objective(gradients={})
+    if not loss.objective.gradients or plain.objective.has_callback or plain.objective.has_while:
+        return None
+    used, derived = (_evaluated(each, params)[1] for each in (loss, plain))
+    # A leaf that `stop_gradient` hides from autodiff altogether proves nothing.
+    is_seen = lambda leaf: leaf.any() or not plain.objective.hides_its_gradient
+    differs = lambda a, b: is_seen(b) and norm([a - b]) > _GRADIENT_ERROR * norm([b])
+    return next((at for at, pair in enumerate(zip(used, derived)) if differs(*pair)), None)
 
 
 def _evaluated(loss: Loss, params: Leaves) -> tuple[Outputs, Leaves]:

@@ -37,9 +37,9 @@ class ProjectedLandscape(Landscape):
         # Written so that a gradient too small to move `x` is not rounded to zero.
         return self.value(self.feasible(x)), gradient + (moved - mapped) / self._rate
 
-    def hessian_times(self, x: Array, vectors: Array) -> Array:
+    def hessian_times(self, x: Array, vectors: Array, scale: Array | None = None) -> Array:
         """At the point given to the constructor; the outer factor makes the product symmetric."""
-        descend = lambda v: v - self._rate * self._plain.hessian_times(x, v)
+        descend = lambda v: v - self._rate * self._plain.hessian_times(x, v, scale)
         moved = self.unflatten(x - self._rate * self._slope)
 
         def through(vector: Array) -> Array:

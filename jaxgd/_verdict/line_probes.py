@@ -1,94 +1,131 @@
-"""Evaluates the loss along lines from a point, to see what its curvature cannot."""
+"""Evaluates the loss along lines from a point, to see what its curvature cannot.
+
+Each line is followed in growing strides until the loss rises. It crosses no ridge, so a lower
+point that it finds is in the same basin.
+"""
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, fori_loop, select, while_loop, with_row
-from jaxgd._data.shuffle import random_signs
+from jaxgd._backend import Array, Scalar, cond, select, while_loop, with_row
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.random_vectors import random_vector
 from jaxgd._verdict.quadratic_model import Model
 from jaxgd._verdict.tolerances import CLEAR_RISE
 
 _FURTHEST = 8  # extents
-_LONGEST_FIRST_STRIDE = 2**-6
-# The first stride, in moves that would raise the loss by about a margin. A gradient that autodiff
-# could not check may be wrong, and only short strides show a slope.
-_FIRST_STRIDE, _FIRST_STRIDE_UNCHECKED = 256, 16
-_VALLEY, _RAY, _FLAT = range(3)  # each is probed both ways
+_FAR = 2**-6  # extents; no first stride is longer
+# The first stride, in moves that would raise the loss by about a margin. A hand-derived gradient
+# that autodiff could not check may be wrong, and only short strides show a slope that it missed.
+_FIRST_STRIDE, _FIRST_STRIDE_FOR_SLOPE = 256, 16
+# These four are followed both ways, and then up to so many random lines without curvature. Half of
+# those lead down from a zero product, so sixteen miss it once in 65,000 times.
+_VALLEY, _RAY, _RANDOM, _FLAT = range(4)
+_PAIRED, _NULL_LINES = 8, 16
+
+
+class Site(NamedTuple):
+    """The point that is judged."""
+
+    x: Array
+    value: Scalar
+    free: Array
+    extent: Array  # how far each parameter may plausibly range
+    margin: Scalar  # a smaller change of the loss is none
+    noise_margin: Scalar  # the same, without the allowance for the point's own error
 
 
 class Surroundings(NamedTuple):
-    lowest_value: Scalar
+    lowest_value: Scalar  # that of the site itself, unless a point is lower beyond doubt
     lowest: Array
-    is_plateau: Scalar
+    is_one_sided: Scalar  # the loss rises one way, and is level for good another
+    is_level: Scalar  # along a line without curvature
 
 
 class _Probes(NamedTuple):
+    line: Scalar
     lowest_value: Scalar
     lowest: Array
-    rises: Array  # at the end of each line
+    rises: Array  # at the end of each line; NaN for one that was not followed
 
 
 def probe(
-    landscape: Landscape,
-    x: Array,
-    value: Scalar,
-    margin: Scalar,
-    model: Model,
-    directions: tuple[Array, Array],
-    extent: Array,
-    free: Array,
+    landscape: Landscape, site: Site, model: Model, valley: Array, ray: Array, moving: Array
 ) -> Surroundings:
-    """Goes both ways in growing strides, until the loss rises.
-
-    It follows `directions` (the softest, and the ray from the origin) and the flat parameters. It
-    crosses no ridge, so a lower point that it finds is in the same basin.
-    """
-    xp, unchecked = landscape.xp, bool(landscape.loss.objective.gradients)
-    noticeable = (_FIRST_STRIDE_UNCHECKED if unchecked else _FIRST_STRIDE) * xp.sqrt(margin)
+    """`valley` is the softest direction. Of the flat parameters, lines move only `moving`."""
+    xp, (x, value, free, extent, margin, noise_margin) = landscape.xp, site
+    objective = landscape.loss.objective
+    settle = model.settle or (lambda point: point)
+    floor = cond(model.has_valley, lambda: landscape.value(settle(x)), lambda: value)
 
     def within_extent(direction: Array) -> Array:
         span = xp.max(xp.where(free, xp.abs(direction) / extent, 0))
         return direction / xp.where(span > 0, span, 1)
 
-    flat = xp.where(model.flat, xp.where(x == 0, random_signs(0, x), x), 0)
-    # The ray stops short of the origin, where a loss that ignores scale is not defined.
-    valley, ray, flat = within_extent(directions[0]), 0.9 * directions[1], within_extent(flat)
+    def direction_of(line: Scalar) -> Array:
+        pair, random = line >> 1, random_vector(select(line < _PAIRED, 0, line), x)
+        null = xp.where(model.flat, moving * extent * random, 0)
+        null = within_extent(null) + within_extent(model.null_part(random))
+        # Only a gradient that may not be the loss's own needs checking along a random line.
+        is_doubtful = objective.hides_its_gradient or not objective.is_twice_differentiable
+        across = model.scale * random * (is_doubtful or bool(objective.gradients))
+        curved = xp.where(model.flat, 0, select(pair == _VALLEY, valley, across))
+        inwards = xp.where(model.flat & ~moving, xp.where(x == 0, random, x), 0)
+        chosen = select(pair <= _RANDOM, curved, select(pair == _FLAT, inwards, null))
+        # The ray stops short of the origin, where a loss that ignores scale is not defined.
+        chosen = select(pair == _RAY, 0.9 * ray, within_extent(chosen))
+        return xp.where(free, select(line & 1 == 1, -chosen, chosen), 0)
 
-    def follow(number: Scalar, probes: _Probes) -> _Probes:
-        line, backwards = number >> 1, number & 1 == 1
-        direction = select(line == _VALLEY, valley, select(line == _RAY, ray, flat))
-        direction = xp.where(free, select(backwards, -direction, direction), 0)
-        furthest = select((line == _RAY) & backwards, 1, _FURTHEST)
-        first = noticeable / xp.linalg.norm(direction / model.scale)
-        first = xp.minimum(xp.fmax(first, landscape.eps), _LONGEST_FIRST_STRIDE)
+    def follow(probes: _Probes) -> _Probes:
+        line, direction = probes.line, direction_of(probes.line)
+        pair = line >> 1
+        furthest = select((pair == _RAY) & (line & 1 == 1), 1, _FURTHEST)
+        first = xp.sqrt(margin) / xp.linalg.norm(direction / model.scale)
+        first = first * (_FIRST_STRIDE_FOR_SLOPE if objective.gradients else _FIRST_STRIDE)
+        first = xp.minimum(xp.fmax(first, landscape.eps), _FAR)
+        # Nothing tells the units of a flat parameter, so those lines cover every scale.
+        first = select(
+            (line >= _PAIRED) & moving.any(), xp.full_like(first, landscape.eps**2), first
+        )
         first = 2 ** xp.floor(xp.log2(first))  # so that a probe inwards visits zero exactly
 
         def onwards(carry: tuple[Scalar, _Probes]) -> tuple[Scalar, _Probes]:
             stride, probes = carry
             aim = x + stride * direction
             point = landscape.feasible(aim)
-            if (settle := model.settle) is not None:  # a narrow valley bends away from any line
-                point = cond(line == _VALLEY, lambda: settle(point), lambda: point)
+            # A narrow valley bends away from any straight line.
+            in_valley = (pair == _VALLEY) & model.has_valley
+            point = cond(in_valley, lambda: settle(point), lambda: point)
             height = landscape.value(point)
             rise = xp.where(xp.isnan(height), xp.inf, height - value)
             if landscape.limits.constrains:  # a constraint that blocks the way counts as a rise
                 blocked = abs(point - aim) > stride * abs(direction) / 2
                 rise = xp.where(blocked.any() & (stride >= 1), xp.inf, rise)
-            is_lowest = (height < probes.lowest_value) & xp.isfinite(height)
-            lowest = select(is_lowest, (height, point), probes[:2])
+            # No error in the point itself explains a fall that is far along the valley's floor.
+            is_further_down = in_valley & (stride >= _FAR) & (height < floor - noise_margin)
+            is_lower = ((rise < -margin) | is_further_down) & (height < probes.lowest_value)
+            lowest = select(is_lower & xp.isfinite(height), (height, point), probes[1:3])
             longer = stride * select(stride < 2**-3, 8, 2)
-            return longer, _Probes(*lowest, with_row(probes.rises, number, rise))
+            return longer, _Probes(line, *lowest, with_row(probes.rises, line, rise))
 
         def unfinished(carry: tuple[Scalar, _Probes]) -> Scalar:
             stride, probes = carry
-            is_level = probes.rises[number] <= CLEAR_RISE * margin
-            return direction.any() & (stride <= furthest) & is_level
+            has_risen = probes.rises[line] > CLEAR_RISE * margin
+            return direction.any() & (stride <= furthest) & ~has_risen
 
-        return while_loop(unfinished, onwards, (first, probes))[1]
+        return while_loop(unfinished, onwards, (first, probes))[1]._replace(line=line + 1)
 
-    found = fori_loop(0, 6, follow, _Probes(value, x, xp.zeros(6, x.dtype)))
-    rises = found.rises.reshape(3, 2)
-    low, high = rises[_RAY:].min(1), rises[_RAY:].max(1)
-    one_sided = ((low <= margin) & (high > CLEAR_RISE * margin) & xp.isfinite(high)).any()
-    featureless = model.flat.any() & ~(free & ~model.flat).any() & (rises[_FLAT] <= margin).any()
-    return Surroundings(found.lowest_value, found.lowest, one_sided | featureless)
+    lines = select(moving.any() | model.has_null_plane, _PAIRED + _NULL_LINES, _PAIRED)
+
+    def more_lines(probes: _Probes) -> Scalar:
+        # If two random lines in a subspace are level, so is all of it.
+        is_redundant = (abs(probes.rises[_PAIRED : _PAIRED + 2]) <= margin).all()
+        is_decided = (probes.line >= _PAIRED) & (is_redundant | (probes.lowest_value < value))
+        return (probes.line < lines) & ~is_decided
+
+    unknown = xp.full(_PAIRED + _NULL_LINES, xp.nan, x.dtype)
+    found = while_loop(more_lines, follow, _Probes(xp.int32(0), value, x, unknown))
+    level = found.rises <= margin
+    risen = (found.rises > CLEAR_RISE * margin) & xp.isfinite(found.rises)
+    groups = (slice(0, 2), slice(2, 4), slice(_PAIRED, None))
+    one_sided = xp.stack([level[group].any() & risen[group].any() for group in groups]).any()
+    return Surroundings(found.lowest_value, found.lowest, one_sided, level[_PAIRED:].any())

@@ -1,20 +1,21 @@
 """Decides whether a point is a minimum. docs/verdicts.md gives the reasoning."""
 
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, cond, fori_loop, like_xla, namespace, select
-from jaxgd._data.shuffle import random_signs
+from jaxgd._backend import Array, Scalar, cond, like_xla, select, while_loop
 from jaxgd._objective.landscape import Landscape, real_size
-from jaxgd._objective.limits import Limits, Region
+from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
+from jaxgd._objective.random_vectors import random_vector
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves
-from jaxgd._verdict import tolerances
+from jaxgd._verdict import plateaus, tolerances
 from jaxgd._verdict.gradient_mapping import ProjectedLandscape
-from jaxgd._verdict.line_probes import Surroundings, probe
-from jaxgd._verdict.quadratic_model import Model, quadratic_model
+from jaxgd._verdict.line_probes import probe
+from jaxgd._verdict.stationarity import Bar, LocalView, local_view
 
 
 class Standard(NamedTuple):
@@ -29,10 +30,24 @@ class Standard(NamedTuple):
     seeks_lower: Scalar  # look for a lower point even if this one has failed already
 
 
+class Doubt(enum.IntEnum):
+    NONE = 0
+    SLOPE = 1  # the loss goes on falling, or has a kink
+    SADDLE = 2
+    FLAT = 3
+    RUNAWAY = 4
+    UNRESOLVED = 5
+
+
 class Report(NamedTuple):
-    is_minimum: Scalar
+    doubt: Scalar
+    culprit: Scalar  # the parameter most in doubt, by its place in the flattened vector
     found_lower: Scalar
     lower: Leaves
+
+    @property
+    def is_minimum(self) -> Scalar:
+        return self.doubt == Doubt.NONE
 
 
 def check(loss: Loss, limits: Limits, point: Leaves, standard: Standard, on_host: bool) -> Report:
@@ -43,110 +58,96 @@ def check(loss: Loss, limits: Limits, point: Leaves, standard: Standard, on_host
 
 def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Report:
     landscape = Landscape(loss.with_trusted_gradient(), limits, point)
-    x = landscape.flatten(point)
+    xp, x = landscape.xp, landscape.flatten(point)
+    bar = _bar(landscape, standard)
+
+    def judge(carry: tuple[Scalar, Array, Report]) -> tuple[Scalar, Array, Report]:
+        rounds, pinned, _ = carry
+        report = _examine(judged, x, bar, pinned, standard.seeks_lower)
+        in_doubt = (rounds == 0) & (report.doubt > Doubt.SLOPE) & ~report.found_lower
+        in_doubt |= (rounds == 0) & standard.exhausted & ~report.is_minimum & ~report.found_lower
+        again = cond(in_doubt, lambda: _ignores_scale(landscape, x, bar.start), lambda: in_doubt)
+        # Every ray is then level, so nothing is lost by holding one parameter still.
+        largest = xp.argmax(xp.abs(x) / xp.where(x == 0, 1, xp.maximum(abs(x), abs(bar.start))))
+        return select(again, rounds + 1, 2), xp.arange(len(x)) == largest, report
+
+    unjudged = Report(xp.int32(Doubt.SLOPE), xp.int32(0), xp.bool_(False), point)
     with landscape.full_precision():
-        if limits.prox is not None:
-            landscape = ProjectedLandscape(landscape, x)
-        return _examine(landscape, x, standard)
+        judged = landscape if limits.prox is None else ProjectedLandscape(landscape, x)
+        first = xp.int32(0), xp.zeros(x.shape, bool), unjudged
+        return while_loop(lambda carry: carry[0] < 2, judge, first)[2]
 
 
-def _examine(landscape: Landscape, x: Array, standard: Standard) -> Report:
-    xp, eps, stuck = landscape.xp, landscape.eps, standard.stuck
-    start, resolution = landscape.flatten(standard.start), _resolution(landscape, standard)
-    tight = tolerances.tight(resolution, xp.asarray(standard.tol, x.dtype))
-    loose = tolerances.loose(tight, eps)
-    value, gradient = landscape.value_and_gradient(x)
-    region = landscape.region(x, gradient)
-    model = quadratic_model(landscape, x, value, region)
-    scale, curved = model.scale, region.free & ~model.flat
-    u = xp.where(curved, x / scale, 0)
-    # An absolute size only ever adds a condition, so units cannot make it lie.
-    absolute = loose * xp.maximum(abs(x), 1)
-
-    reach = scale * xp.max(xp.where(curved, xp.abs(start) / scale, 0))
-    vanishing = abs(x) <= select(standard.exhausted, loose * reach, tight * xp.minimum(reach, 1))
-    vanished = _stationary_at_zero(landscape, x, region, curved & vanishing)
-    slope = xp.where(vanished, 0, region.slope)
-
-    nudge = 4 * resolution * xp.abs(x) + xp.minimum(4 * eps * scale * xp.sqrt(abs(value)), absolute)
-    noise = _rounding_noise(landscape, x, value, gradient, xp.where(curved, nudge, 0))
-    negligible = tolerances.negligible_gain(noise.value, value, eps, tight, u)
-    when_stuck = tolerances.stuck_gain(standard.achieved.astype(x.dtype), eps, loose, u)
-    tolerable = select(stuck, xp.maximum(negligible, when_stuck), negligible)
-    nearby = ((select(stuck, loose, tolerances.near(tight, eps)) * u) ** 2).sum()
-    prediction = model.predict(slope, xp.minimum(negligible, nearby), tolerable)
-
-    # A constant added to the loss makes any gain negligible, so the parameters must be close too.
-    quiet = abs(slope) <= tolerances.NOISE_FACTOR * noise.gradient
-    close = abs(scale * slope) * scale <= absolute
-    is_close = ((prediction.clear_gain <= nearby) | quiet.all()) & xp.where(
-        model.flat, slope == 0, close | quiet
-    ).all()
-    # A valley too narrow for the precision may go on, far past what is predicted.
-    faint = prediction.gain - prediction.clear_gain
-    drowned = tolerances.is_drowned(prediction.least_curvature, negligible, value, eps)
-    resolved = (faint <= tolerances.faint_gain(value, eps, stuck)) & (~drowned | vanished.any())
-    is_predicted = (
-        (prediction.gain <= tolerable)
-        & is_close
-        & (resolved | tolerances.is_zero_loss(value, negligible))
-        & (prediction.least_curvature > tolerances.NEGATIVE_CURVATURE)
+def _bar(landscape: Landscape, standard: Standard) -> Bar:
+    xp, dtype, sizes = landscape.xp, landscape.dtype, [real_size([x]) for x in landscape.like]
+    by_leaf = xp.maximum(xp.asarray(standard.resolutions, dtype), landscape.eps)
+    return Bar(
+        tol=xp.asarray(standard.tol, dtype),
+        resolution=xp.repeat(by_leaf, np.array(sizes)),
+        start=landscape.flatten(standard.start),
+        achieved=xp.asarray(standard.achieved, dtype),
+        stuck=standard.stuck,
+        exhausted=standard.exhausted,
     )
 
-    # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
-    margin = tolerances.margin(tolerable, value, eps, xp.where(vanished, u, 0))
-    directions = scale * prediction.softest, xp.where(vanished, 0, x)
-    extent = _extent(x, start, model, u)
-    around = cond(
-        is_predicted | standard.seeks_lower,
-        lambda: probe(landscape, x, value, margin, model, directions, extent, region.free),
-        lambda: Surroundings(value, x, xp.bool_(False)),
-    )
-    found_lower = around.lowest_value < value - margin
-    is_minimum = is_predicted & xp.isfinite(value) & ~(found_lower | around.is_plateau)
-    return Report(is_minimum, found_lower, landscape.unflatten(around.lowest))
 
-
-def _resolution(landscape: Landscape, standard: Standard) -> Array:
-    xp, sizes = landscape.xp, [real_size([leaf]) for leaf in landscape.like]
-    by_leaf = xp.maximum(xp.asarray(standard.resolutions, landscape.dtype), landscape.eps)
-    return xp.repeat(by_leaf, np.array(sizes))
-
-
-def _extent(x: Array, start: Array, model: Model, u: Array) -> Array:
-    """How far each parameter may plausibly range."""
-    xp = namespace(x)
-    seen = xp.maximum(abs(x), abs(start))
-    return xp.where(seen > 0, seen, xp.maximum(1, model.scale * xp.linalg.norm(u)))
-
-
-def _stationary_at_zero(landscape: Landscape, x: Array, region: Region, vanishing: Array) -> Array:
-    """Nothing is ever relatively close to zero, so what vanishes is tried at zero itself."""
+def _ignores_scale(landscape: Landscape, x: Array, start: Array) -> Scalar:
+    """Whether f(y / 2) = f(y), as for a Rayleigh quotient, at a point nearby that has a slope."""
     xp = landscape.xp
-    point = xp.clip(xp.where(vanishing, 0, x), region.lower, region.upper)
-    there = lambda: landscape.region(point, landscape.value_and_gradient(point)[1]).slope
-    return vanishing & (cond((point != x).any(), there, lambda: region.slope) == 0)
+    if landscape.limits.constrains or landscape.size == 1:
+        return xp.bool_(False)
+    y = x + xp.maximum(abs(x), abs(start)) * random_vector(0, x) / 8
+    (value, gradient), (half_value, half_gradient) = map(landscape.value_and_gradient, (y, y / 2))
+    same = lambda a, b: (abs(a - b) <= tolerances.NOISE_FACTOR * landscape.eps * abs(a)).all()
+    return same(value, half_value) & same(gradient, half_gradient / 2) & gradient.any() & x.any()
 
 
-class _Noise(NamedTuple):
-    value: Scalar
-    gradient: Array
+def _examine(
+    landscape: Landscape, x: Array, bar: Bar, pinned: Array, seeks_lower: Scalar
+) -> Report:
+    xp, view = landscape.xp, local_view(landscape, x, bar, pinned)
+    softest = view.model.scale * view.softest
+    in_valley = xp.abs(softest) / view.site.extent
+    growth = xp.where((bar.start != 0) & (in_valley > in_valley.max() / 4), abs(x / bar.start), 0)
+    has_run_away = growth.max() > tolerances.RUNAWAY_GROWTH
+    culprit = select(has_run_away, growth.argmax(), in_valley.argmax()).astype(xp.int32)
+
+    doubt = xp.int32(Doubt.NONE)
+    doubt = select(view.is_stationary & xp.isfinite(view.site.value), doubt, Doubt.SLOPE)
+    doubt = select(view.is_saddle & view.is_stationary, Doubt.SADDLE, doubt)
+    doubt = select(view.is_resolved, doubt, Doubt.UNRESOLVED)
+    report = Report(xp.asarray(doubt, xp.int32), culprit, xp.bool_(False), landscape.like)
+    # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
+    look = lambda: _look_around(landscape, view, softest, bar.start, report)
+    report = cond(report.is_minimum | seeks_lower, look, lambda: report)
+    runaway = (
+        has_run_away & ~report.is_minimum & (report.doubt != Doubt.FLAT) & view.model.has_valley
+    )
+    return report._replace(doubt=xp.where(runaway, np.int32(Doubt.RUNAWAY), report.doubt))
 
 
-def _rounding_noise(
-    landscape: Landscape, x: Array, value: Scalar, gradient: Array, nudge: Array
-) -> _Noise:
-    """How much the loss and gradient change over four moves too small to matter."""
-    xp, region = landscape.xp, landscape.region(x, gradient)
-    finite = lambda change: xp.where(xp.isfinite(change), abs(change), 0)
+def _look_around(
+    landscape: Landscape, view: LocalView, softest: Array, start: Array, report: Report
+) -> Report:
+    xp, site, flat = landscape.xp, view.site, view.model.flat & view.site.free
+    awake = plateaus.waking(landscape, site, flat)
+    dormant = flat & ~awake
+    lines = probe(landscape, site, view.model, softest, view.ray, awake)
+    # A curvature too slight to show over the parameter's whole extent may be that of a far tail.
+    faint = site.free & ~flat & ((site.extent / view.model.scale) ** 2 <= site.margin)
+    suspects = select(dormant.any(), dormant, faint)
+    far = plateaus.scatter(landscape, site, start, suspects)
+    found_lower = lines.lowest_value < site.value
 
-    def sample(number: Scalar, noise: _Noise) -> _Noise:
-        move = nudge * random_signs(number >> 1, x)
-        point = xp.clip(x + select(number & 1 == 0, move, -move), region.lower, region.upper)
-        new_value, new_gradient = landscape.value_and_gradient(point)
-        return _Noise(
-            xp.maximum(noise.value, finite(new_value - value)),
-            xp.maximum(noise.gradient, finite(new_gradient - gradient)),
-        )
-
-    return fori_loop(0, 4, sample, _Noise(xp.zeros_like(value), xp.zeros_like(x)))
+    is_featureless = flat.any() & (flat == site.free).all() & (lines.is_level | ~awake.any())
+    is_stranded = far.is_lower | (dormant.any() & far.is_felt)
+    is_flat = is_stranded | is_featureless | (lines.is_one_sided & awake.any())
+    doubt = select(report.is_minimum & found_lower, Doubt.SLOPE, report.doubt)
+    doubt = select(lines.is_one_sided, Doubt.RUNAWAY, doubt)
+    stranded = select(far.felt.any(), far.felt, select(suspects.any(), suspects, flat)).argmax()
+    return Report(
+        xp.asarray(select(is_flat, Doubt.FLAT, doubt), xp.int32),
+        xp.asarray(select(is_flat, stranded, report.culprit), xp.int32),
+        found_lower,
+        landscape.unflatten(lines.lowest),
+    )

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, fori_loop, select, while_loop
-from jaxgd._data.shuffle import random_signs
+from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace, select, while_loop
 from jaxgd._objective.curvature import Eigen, decompose
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.preconditioner import precondition
+from jaxgd._objective.random_vectors import random_vector
 from jaxgd._verdict.conjugate_gradients import Solve, conjugate_gradients
 from jaxgd._verdict.tolerances import CLEAR_CURVATURE
 
-_MOST_SEARCH_PRODUCTS = 100  # in the search for negative curvature
+# Conjugate gradients never shrink a residual's part along a negative curvature, and that of a
+# random vector is below this once in a thousand times.
+_EXPLORED = 1e-3
 _VALLEY_STEPS = 3  # Newton steps back to a valley's floor
 
 
@@ -21,6 +23,7 @@ class Prediction(NamedTuple):
     clear_gain: Scalar  # only along directions whose curvature is well above rounding
     softest: Array  # the direction of least curvature, in scaled units
     least_curvature: Scalar
+    is_complete: Scalar  # the search for negative curvature ran to its end
 
 
 class Model(NamedTuple):
@@ -28,6 +31,10 @@ class Model(NamedTuple):
     flat: Array  # parameters with no curvature at all
     # (slope, a gain small enough, a gain too large) -> what the model predicts
     predict: Callable[[Array, Scalar, Scalar], Prediction]
+    # (vector) -> its part along the directions, flat parameters aside, that have no curvature
+    null_part: Callable[[Array], Array]
+    has_null_plane: Scalar  # there are two or more of those
+    has_valley: Scalar  # the softest direction is so soft that no straight line can follow it
     # (point near the softest direction) -> the floor of that valley, if the model can find it
     settle: Callable[[Array], Array] | None = None
 
@@ -57,9 +64,12 @@ def _dense_model(landscape: Landscape, x: Array, value: Scalar, region: Region) 
         slopes = (scale * slope) @ basis
         gains = slopes**2 / (2 * xp.maximum(abs(curvatures), eps**2))
         gains = xp.where(eigen.redundant(slopes, value, eps), 0, gains)
-        return Prediction(
-            gains.sum(), xp.where(clear, gains, 0).sum(), basis[:, -1], curvatures[-1]
-        )
+        softest = basis[:, -1], curvatures[-1]
+        if landscape.limits.is_box:
+            softest = cond(
+                softest[1] < 0, lambda: _softest_inwards(eigen, x, region), lambda: softest
+            )
+        return Prediction(gains.sum(), xp.where(clear, gains, 0).sum(), *softest, xp.bool_(True))
 
     def settle(point: Array) -> Array:
         axes, steep = eigen.axes(region.free), clear & (curvatures > 16 * curvatures[-1])
@@ -68,17 +78,41 @@ def _dense_model(landscape: Landscape, x: Array, value: Scalar, region: Region) 
             slope = landscape.region(point, landscape.value_and_gradient(point)[1]).slope
             return landscape.feasible(point - axes @ xp.where(steep, slope @ axes / curvatures, 0))
 
-        return fori_loop(0, select(curvatures[-1] < eps**0.5, _VALLEY_STEPS, 0), newton_step, point)
+        return fori_loop(0, _VALLEY_STEPS, newton_step, point)
 
-    return Model(scale, flat, predict, settle if len(x) > 1 else None)
+    def null_part(vector: Array) -> Array:
+        return xp.where(flat, 0, eigen.axes(region.free) @ xp.where(clear, 0, vector))
+
+    has_valley = (curvatures[-1] < eps**0.5) & (len(x) > 1)
+    return Model(
+        scale, flat, predict, null_part, (~clear).sum() - flat.sum() > 1, has_valley, settle
+    )
+
+
+def _softest_inwards(eigen: Eigen, x: Array, region: Region) -> tuple[Array, Scalar]:
+    """The softest direction and a floor on the curvature, over the moves that bounds allow.
+
+    Between two parameters that sit on bounds, a coupling that raises the loss as both move inwards
+    can be dropped: a semidefinite matrix plus a nonnegative one is copositive (Diananda, 1962).
+    """
+    xp = namespace(x)
+    inwards = xp.where(x <= region.lower, 1, xp.where(x >= region.upper, -1, 0)).astype(x.dtype)
+    hessian = (eigen.basis * eigen.curvatures[None]) @ eigen.basis.T
+    helps = (inwards[:, None] * hessian * inwards[None] > 0) & ~xp.eye(len(x), dtype=bool)
+    curvatures, basis = eigh(xp.where(helps, 0, hessian))
+    softest = basis[:, 0], curvatures[0]
+    return select(
+        softest[1] > eigen.curvatures[-1], softest, (eigen.basis[:, -1], eigen.curvatures[-1])
+    )
 
 
 def _iterative_model(landscape: Landscape, x: Array, value: Scalar, region: Region) -> Model:
     xp, preconditioner = landscape.xp, precondition(landscape, x, value, region.slope, region.free)
     scale = xp.where(region.free, preconditioner.scale, 0)
     shift = CLEAR_CURVATURE * landscape.eps  # makes a singular Hessian positive definite
-    times = lambda vector: scale * landscape.hessian_times(x, scale * vector)
-    image = times(random_signs(1, x))
+    times = lambda vector: scale * landscape.hessian_times(x, scale * vector, preconditioner.scale)
+    random = xp.where(region.free, random_vector(1, x), 0)
+    flat = region.free & (times(random) == 0)
 
     def solved(vector: Array, done: Callable[[Solve], Scalar]) -> Solve:
         shifted = lambda vector: times(vector) + shift * vector
@@ -105,11 +139,14 @@ def _iterative_model(landscape: Landscape, x: Array, value: Scalar, region: Regi
 
         # The gradient may have no part along a way down, as at a saddle; a random vector has.
         def is_explored(search: Solve) -> Scalar:
-            small = search.residual @ search.residual <= 1e-4 * (image @ image) / len(x)
-            return small | (search.products >= _MOST_SEARCH_PRODUCTS) | (gain > too_much)
+            return (search.residual @ search.residual <= _EXPLORED**2) | (gain > too_much)
 
-        search = solved(image, is_explored)
+        search = solved(xp.where(flat, 0, random), is_explored)
         softer = select(search.least_curvature < solve.least_curvature, search, solve)
-        return Prediction(gain, solve.gain, softer.softest, softer.least_curvature)
+        # It ends early at a curvature that is not positive, which the probes then follow.
+        is_complete = is_explored(search) | (search.least_curvature <= 0)
+        return Prediction(gain, solve.gain, softer.softest, softer.least_curvature, is_complete)
 
-    return Model(preconditioner.scale, region.free & (image == 0), predict)
+    return Model(
+        preconditioner.scale, flat, predict, xp.zeros_like, xp.bool_(False), xp.bool_(False)
+    )

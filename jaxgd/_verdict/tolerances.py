@@ -8,10 +8,11 @@ from jaxgd._backend import Array, Scalar, namespace
 
 FINEST = 1e-12  # no fit's data supports more digits, and the last few cost many steps
 ROOT_EPS_64 = 2e-8  # a float64 loss cannot tell points apart more finely than sqrt(eps)
-NEGATIVE_CURVATURE = -1e-2  # the diagonal is near one; anything fainter is left to the probes
 NOISE_FACTOR = 4  # four samples of noise can underestimate its range by about this much
 CLEAR_CURVATURE = 16  # times a curvature's rounding error: good to a digit
 CLEAR_RISE = 64  # margins: a probe that has risen this far has left the minimum behind
+RUNAWAY_GROWTH = 100  # times its start; this only chooses the words of a message
+_SOUND = 3e-5  # a loss with more relative noise than this has under five sound digits
 
 
 def tight(resolution: Array, tol: Scalar) -> Array:
@@ -47,12 +48,30 @@ def faint_gain(f: Scalar, eps: float, stuck: Scalar) -> Scalar:
 
 def is_drowned(least_curvature: Scalar, negligible: Scalar, f: Scalar, eps: float) -> Scalar:
     """A valley with no curvature above rounding, in a loss with under five sound digits."""
-    return (least_curvature < 64 * eps) & (negligible > 3e-5 * abs(f))
+    return (least_curvature < 64 * eps) & (negligible > _SOUND * abs(f))
+
+
+def is_noisy(noise: Scalar, f: Scalar, achieved: Scalar, resolution: Array, u: Array) -> Scalar:
+    """Far more noise than rounding the parameters explains: the loss has lost digits inside."""
+    error = namespace(u).linalg.norm(resolution * u)
+    explained = resolution.max() * (abs(f) + achieved) + error * (abs(f) ** 0.5 + error)
+    return (noise > 256 * explained) & (noise > _SOUND * abs(f))
+
+
+def negative_curvature(loose: Array) -> Scalar:
+    """A level valley that bends looks as negative as this from a point `loose` off its floor."""
+    return -namespace(loose).minimum(16 * loose.max(), 1e-2)
 
 
 def is_zero_loss(f: Scalar, negligible: Scalar) -> Scalar:
     """An exact fit: relative tests of the loss mean nothing there."""
     return abs(f) <= 16 * negligible
+
+
+def is_cancelling(u: Array, u_at_start: Array, fall: Scalar) -> Scalar:
+    """Parameters that have grown far past what the fall needed, as they do when running away."""
+    length = namespace(u).linalg.norm
+    return length(u) > 16 * (length(u_at_start) + fall**0.5)
 
 
 def margin(tolerable: Scalar, f: Scalar, eps: float, vanished: Array) -> Scalar:

@@ -1,0 +1,127 @@
+"""What the gradient and Hessian say of a point, weighed against the loss's own rounding noise."""
+
+from typing import NamedTuple
+
+from jaxgd._backend import Array, Scalar, cond, fori_loop, select
+from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.limits import Region
+from jaxgd._objective.random_vectors import random_signs
+from jaxgd._verdict import tolerances
+from jaxgd._verdict.line_probes import Site
+from jaxgd._verdict.quadratic_model import Model, quadratic_model
+
+
+class Bar(NamedTuple):
+    """A `Standard` for the flattened parameters."""
+
+    tol: Scalar
+    resolution: Array
+    start: Array
+    achieved: Scalar
+    stuck: Scalar
+    exhausted: Scalar
+
+
+class LocalView(NamedTuple):
+    site: Site
+    model: Model
+    softest: Array  # in the model's units
+    ray: Array  # from the origin, but for the parameters that are taken to be zero
+    is_stationary: Scalar
+    is_saddle: Scalar
+    is_resolved: Scalar
+
+
+def local_view(landscape: Landscape, x: Array, bar: Bar, pinned: Array) -> LocalView:
+    xp, eps, stuck = landscape.xp, landscape.eps, bar.stuck
+    tight = tolerances.tight(bar.resolution, bar.tol)
+    loose = tolerances.loose(tight, eps)
+    value, gradient = landscape.value_and_gradient(x)
+    region = landscape.region(x, gradient)
+    region = region._replace(slope=xp.where(pinned, 0, region.slope), free=region.free & ~pinned)
+    model = quadratic_model(landscape, x, value, region)
+    scale, curved = model.scale, region.free & ~model.flat
+    u = xp.where(curved, x / scale, 0)
+    # An absolute size only ever adds a condition, so units cannot make it lie.
+    absolute = loose * xp.maximum(abs(x), 1)
+
+    reach = scale * xp.max(xp.where(curved, xp.abs(bar.start) / scale, 0))
+    vanishing = abs(x) <= select(bar.exhausted, loose * reach, tight * xp.minimum(reach, 1))
+    vanished = _stationary_at_zero(landscape, x, region, curved & vanishing)
+    slope = xp.where(vanished, 0, region.slope)
+
+    nudge = xp.minimum(4 * eps * scale * xp.sqrt(abs(value)), absolute)
+    nudge = xp.where(curved, 4 * bar.resolution * xp.abs(x) + nudge, 0)
+    noise = _rounding_noise(landscape, x, value, gradient, nudge)
+    negligible = tolerances.negligible_gain(noise.value, value, eps, tight, u)
+    when_stuck = tolerances.stuck_gain(bar.achieved, eps, loose, u)
+    tolerable = select(stuck, xp.maximum(negligible, when_stuck), negligible)
+    nearby = ((select(stuck, loose, tolerances.near(tight, eps)) * u) ** 2).sum()
+    prediction = model.predict(slope, xp.minimum(negligible, nearby), tolerable)
+
+    # A constant added to the loss makes any gain negligible, so the parameters must be close too.
+    quiet = abs(slope) <= tolerances.NOISE_FACTOR * noise.gradient
+    each_is_close = xp.where(
+        model.flat, slope == 0, quiet | (abs(scale * slope) * scale <= absolute)
+    )
+    is_close = ((prediction.clear_gain <= nearby) | quiet.all()) & each_is_close.all()
+
+    # A valley too narrow for the precision may go on, far past what is predicted.
+    faint = prediction.gain - prediction.clear_gain
+    drowned = tolerances.is_drowned(prediction.least_curvature, negligible, value, eps)
+    resolved = (faint <= tolerances.faint_gain(value, eps, stuck)) & (~drowned | vanished.any())
+    u_at_start = xp.where(curved, bar.start / scale, 0)
+    cancels = tolerances.is_cancelling(u, u_at_start, abs(value) + bar.achieved)
+    resolved |= tolerances.is_zero_loss(value, negligible) & ~cancels
+    noisy = tolerances.is_noisy(noise.value, value, bar.achieved, bar.resolution, u)
+
+    seen = xp.maximum(abs(x), abs(bar.start))
+    site = Site(
+        x,
+        value,
+        region.free,
+        extent=xp.where(seen > 0, seen, xp.maximum(1, scale * xp.linalg.norm(u))),
+        margin=tolerances.margin(tolerable, value, eps, xp.where(vanished, u, 0)),
+        noise_margin=tolerances.margin(noise.value, value, eps, xp.where(vanished, u, 0)),
+    )
+    return LocalView(
+        site,
+        model,
+        prediction.softest,
+        ray=xp.where(vanished, 0, x),
+        is_stationary=(prediction.gain <= tolerable) & is_close,
+        is_saddle=~(prediction.least_curvature > tolerances.negative_curvature(loose)),
+        is_resolved=resolved & prediction.is_complete & ~noisy,
+    )
+
+
+def _stationary_at_zero(landscape: Landscape, x: Array, region: Region, vanishing: Array) -> Array:
+    """Nothing is ever relatively close to zero, so what vanishes is tried at zero itself."""
+    xp = landscape.xp
+    point = xp.clip(xp.where(vanishing, 0, x), region.lower, region.upper)
+    there = lambda: landscape.region(point, landscape.value_and_gradient(point)[1]).slope
+    return vanishing & (cond((point != x).any(), there, lambda: region.slope) == 0)
+
+
+class _Noise(NamedTuple):
+    value: Scalar
+    gradient: Array
+
+
+def _rounding_noise(
+    landscape: Landscape, x: Array, value: Scalar, gradient: Array, nudge: Array
+) -> _Noise:
+    """How much the loss and gradient change over four moves too small to matter."""
+    xp, region = landscape.xp, landscape.region(x, gradient)
+    finite = lambda change: xp.where(xp.isfinite(change), abs(change), 0)
+
+    def sample(number: Scalar, noise: _Noise) -> _Noise:
+        move = nudge * random_signs(number >> 1, x)
+        point = xp.clip(x + select(number & 1 == 0, move, -move), region.lower, region.upper)
+        new_value, new_gradient = landscape.value_and_gradient(point)
+        return _Noise(
+            xp.maximum(noise.value, finite(new_value - value)),
+            xp.maximum(noise.gradient, finite(new_gradient - gradient)),
+        )
+
+    return fori_loop(0, 4, sample, _Noise(xp.zeros_like(value), xp.zeros_like(x)))

@@ -1,0 +1,200 @@
+"""Points that look like minima and are not, and minima that do not look it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import jaxgd
+from benchmarks.problems import known_kinds
+from jaxgd import Constraints, Extras, Status, minimize
+from tests.common import DATA, START, q, squared
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", known_kinds.KINDS)
+@settings(max_examples=12)
+@given(
+    size=st.sampled_from(known_kinds.SIZES),
+    rule=st.sampled_from(known_kinds.RULES),
+    seed=st.integers(0, 999),
+    searching=st.booleans(),
+    wide=st.booleans(),
+)
+def test_no_false_claim_on_problems_of_known_kind(kind, size, rule, seed, searching, wide):
+    with jax.enable_x64(wide):
+        claimed, is_minimum = known_kinds.trial(kind, size, rule, seed, searching)
+    assert is_minimum or not claimed
+    assert claimed or kind != "minimum"
+
+
+def _opaque_exp():
+    exp = jax.custom_vjp(jnp.exp)
+    exp.defvjp(lambda x: (jnp.exp(x),) * 2, lambda e, bar: (bar * e,))
+    return exp
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_differences_do_not_depend_on_units(wide):
+    exp = _opaque_exp()
+    with jax.enable_x64(wide):
+        result = minimize(lambda p: (p[0] / 1e5 - 3) ** 2 + (exp(1e4 * p[1]) - 5) ** 2, [1e5, 0.0])
+    assert result.converged
+    assert_allclose(result.params, [3e5, np.log(5) / 1e4], rtol=1e-5)
+
+
+def test_an_ode_fit_does_not_end_at_its_start(x64):
+    diffrax = pytest.importorskip("diffrax")
+    times = np.linspace(0, 2e4, 9)
+
+    def loss(p):
+        term, save = diffrax.ODETerm(lambda t, y, rate: -rate * y), diffrax.SaveAt(ts=times)
+        path = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 2e4, 500, p[0], p[1], saveat=save).ys
+        return jnp.mean((path - 3e6 * np.exp(-2e-4 * times)) ** 2)
+
+    result = minimize(loss, np.array([1e6, 1e-4]))
+    assert result.converged
+    assert_allclose(result.params, [3e6, 2e-4], rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"learning_rate": 1.0}])
+def test_a_loss_with_no_second_derivative(options):
+    from scipy.special import gammainc
+
+    result = minimize(lambda a: (jax.scipy.special.gammainc(a, 3.0) - 0.5) ** 2, 2.0, **options)
+    assert result.converged and abs(gammainc(float(result.params), 3) - 0.5) < 1e-3
+
+
+def test_a_hessian_that_autodiff_makes_infinite(x64):
+    spectrum = lambda p: jnp.linalg.eigvalsh(jnp.diag(p[np.array([0, 0, 1])]))
+    result = minimize(
+        lambda p: jnp.sum((spectrum(p) - np.array([1, 3, 9])) ** 2), np.array([0, 5.0])
+    )
+    assert result.converged
+    assert_allclose(result.params, [2, 9])
+
+
+@pytest.mark.parametrize(("coupling", "is_minimum"), [(5, True), (-5, False)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_corner_of_the_bounds(coupling, is_minimum, sign):
+    loss = lambda p: p @ p + sign * coupling * p[0] * p[1] + 2
+    bounds = Constraints(lower=[0, min(sign, 0)], upper=[1, max(sign, 0)])
+    result = minimize(loss, np.zeros(2), constraints=bounds, learning_rate=0.1, epochs=20)
+    assert result.converged == is_minimum
+
+
+@pytest.mark.parametrize("factors", [3, 4, 6])
+def test_a_product_of_zeros_is_left(factors):
+    loss = lambda p: (jnp.prod(p) + 2) ** 2
+    assert not minimize(loss, np.zeros(factors), learning_rate=0.1, epochs=20).converged
+    result = minimize(loss, np.zeros(factors))
+    assert result.loss < 1e-9 or result.status == Status.STALLED
+
+
+@pytest.mark.parametrize("width", [4, 70])
+def test_a_network_of_zeros_is_no_minimum(width):
+    x, y = DATA
+    loss = lambda p, x, y: (jax.nn.relu(x @ p["in"] + p["b"]) @ p["out"] + p["c"] - y) ** 2
+    start = {
+        "in": np.zeros((3, width)),
+        "b": np.zeros(width),
+        "out": np.zeros(width),
+        "c": y.mean(),
+    }
+    assert not minimize(loss, start, (x, y), learning_rate=0.01, epochs=20).converged
+
+
+@pytest.mark.parametrize(("size", "curvature"), [(200, -1e-3), (300, -1e-2), (300, -1e-3)])
+def test_one_faint_negative_curvature_among_hundreds(size, curvature):
+    axes = np.linalg.qr(np.random.default_rng(1).normal(size=(size, size)))[0]
+    matrix = (axes * np.r_[curvature, np.linspace(0.5, 2, size - 1)]) @ axes.T
+    loss = lambda p, matrix: p @ matrix @ p + 1
+    assert not minimize(loss, np.zeros(size), matrix, learning_rate=0.1, epochs=20).converged
+
+
+def test_a_parameter_on_a_plateau_is_named():
+    loss = lambda p: q(p["a"]) + q(p["b"][0]) + jax.nn.relu(p["b"][1] - 1) ** 2 + 1
+    result = minimize(loss, {"a": 0.0, "b": np.array([0, -0.5])})
+    assert result.status == Status.STALLED and "flat in params['b'][1]" in result.message
+
+
+def test_a_peak_far_from_the_data_is_not_a_fit():
+    t = np.linspace(0, 1, 60)
+    peak = lambda xp, p: p[0] * xp.exp(-(((t - p[1]) / p[2]) ** 2)) + p[3]
+    y, start = peak(np, [2, 0.6, 0.1, 1]), np.array([1, 5, 0.1, 0])
+    loss = lambda p: jnp.mean((peak(jnp, p) - y) ** 2)
+    assert not minimize(loss, start, learning_rate=0.3, epochs=300).converged
+    result = minimize(loss, start)
+    assert result.status == Status.STALLED and "flat in params[" in result.message
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_time_constant_that_runs_away_is_named(wide):
+    t = np.linspace(1, 20, 20)
+    loss = lambda p: jnp.mean((p["size"] * jnp.exp(-t / p["tau"]) + p["base"] - (7 - 0.2 * t)) ** 2)
+    with jax.enable_x64(wide):
+        result = minimize(loss, {"size": 10.0, "tau": 10.0, "base": 0.0})
+    assert not result.converged
+    assert "running away" in result.message and "params['" in result.message
+
+
+def test_redundant_factors_still_converge(x64):
+    for start in ([1.0, 1.0], [1e-3, 1e-3], [0.1, 40.0]):
+        result = minimize(lambda p: (p[0] * p[1] - 6) ** 2 + 1, np.array(start))
+        assert result.converged and abs(result.params.prod() - 6) < 1e-7
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_loss_that_rounding_drowns_is_not_confirmed(wide):
+    """The large terms cancel, and leave float32 an error of about a thousandth."""
+    loss = lambda p: q(p) + 1 + jnp.sum((p + 150) ** 2 - p * (p + 300) - 22500)
+    with jax.enable_x64(wide):
+        result = minimize(loss, np.array([0.3, 1.7]))
+    assert result.converged if wide else (not result.converged or q(result.params) < 1e-6)
+
+
+def test_a_wrong_gradient_behind_softmax_is_named():
+    loss = lambda x: jax.nn.logsumexp(jnp.stack([x, -x])) + jnp.sum(x**2)
+    grad = lambda x: jax.grad(loss)(x - np.array([0, 0.3, 0]))
+    result = minimize(loss, np.ones(3), grad=grad)
+    assert result.status == Status.STALLED and "disagrees with autodiff" in result.message
+    assert not minimize(loss, np.ones(3), grad=grad, learning_rate=0.1, epochs=500).converged
+
+
+def test_a_blow_up_that_stays_finite_is_divergence():
+    result = minimize(squared, START, DATA, batch_size=25, learning_rate=4.0, epochs=3)
+    assert result.status == Status.DIVERGED
+    assert result.loss <= squared(START, *DATA).mean() * 1.0001
+
+
+def test_a_stable_run_is_not_divergence_whatever_its_first_loss():
+    x = np.linspace(0, 1, 40) ** 8
+    options = {"batch_size": 1, "shuffle": False, "learning_rate": 0.01, "epochs": 9}
+    tiny_first = minimize(lambda w, x: (w * x - x) ** 2, 0.0, x + 1e-15, **options)
+    annealed = lambda w, x, y, step: squared(w, x, y + 5) * jnp.minimum(1, 1e-9 * 1.1**step)
+    options = {"batch_size": 10, "learning_rate": 0.05, "epochs": 80, "extras": Extras(step=True)}
+    assert tiny_first.status == minimize(annealed, START, DATA, **options).status == Status.BUDGET
+
+
+def test_a_sweep_prefers_any_run_to_a_stalled_one():
+    loss = lambda x: jnp.where(x > 0, (x - 3) ** 2 + 1, jnp.maximum(x + 1, 0))
+    runs = jaxgd.sweep(loss, None, starts=[-4.0, 5.0])
+    assert list(runs.status) == [Status.STALLED, Status.CONVERGED] and runs.loss[0] < runs.loss[1]
+    assert runs.best_index == 1
+
+
+def test_no_remedy_is_in_force_already_or_would_be_refused():
+    kink = lambda x: jnp.abs(x[0] - x[1]) * 10 + q(x - np.array([0, 1]))
+    assert "float64" in minimize(kink, np.array([0.0, 1.0])).message
+    with jax.enable_x64(True):
+        assert "64" not in minimize(kink, np.array([0.0, 1.0])).message.split("steps")[1]
+    ball = Constraints(project=lambda x: optax.projections.projection_l2_ball(x, 1e15))
+    for rate in (1e-6, 5.0):
+        assert "jaxgd chooses" in minimize(q, 0.0, learning_rate=rate).message
+        assert "jaxgd chooses" not in minimize(q, 0.0, learning_rate=rate, constraints=ball).message
