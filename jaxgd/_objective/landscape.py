@@ -45,12 +45,16 @@ def _geometry(leaves: tuple[tuple[int, np.dtype], ...], of_loss: np.dtype) -> _G
 
 
 class Landscape:
-    """With NumPy leaves for `like`, its vectors are NumPy's and only the loss is compiled."""
+    """With NumPy leaves for `like`, its vectors are NumPy's and only the loss is compiled.
 
-    def __init__(self, loss: Loss, limits: Limits, like: Leaves) -> None:
+    A `thorough` one also takes differences where autodiff's Hessian is not finite. A search can do
+    without that, which is slow to compile.
+    """
+
+    def __init__(self, loss: Loss, limits: Limits, like: Leaves, thorough: bool = False) -> None:
         # A search takes tens of passes, too few to repay the compile of chunks issued together.
         self.loss, self.limits, self.like = loss.in_plain_chunks(), limits, like
-        self.xp = namespace(like)
+        self.xp, self._thorough = namespace(like), thorough
         leaves = tuple((leaf.size, leaf.dtype) for leaf in like)
         self._spans, self.dtype, self.eps = _geometry(leaves, loss.objective.dtype)
         self.size: int = self._spans[-1].stop
@@ -121,7 +125,7 @@ class Landscape:
     def hessian_times(self, x: Array, vectors: Array, scale: Array | None = None) -> Array:
         """The Hessian times one vector, or times each row of a matrix.
 
-        Where autodiff gives no finite answer it takes differences, which `scale` helps to size.
+        Where autodiff gives no answer it takes differences, which `scale` helps to size.
         """
         if vectors.ndim == 1:
             return self.hessian_times(x, vectors[None], scale)[0]
@@ -142,6 +146,8 @@ class Landscape:
             derivatives.note_no_hessian(self._trusted)
             return by_differences()
         exact = self.flatten(products, vectors.shape[:1])
+        if not self._thorough:
+            return exact
         return cond(
             xp.isfinite(exact).all() | ~xp.isfinite(vectors).all(), lambda: exact, by_differences
         )

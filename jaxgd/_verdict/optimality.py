@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, cond, like_xla, select, while_loop
+from jaxgd._backend import Array, Scalar, cond, like_xla, map_rows, select, while_loop
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
@@ -57,7 +57,7 @@ def check(loss: Loss, limits: Limits, point: Leaves, standard: Standard, on_host
 
 
 def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Report:
-    landscape = Landscape(loss.with_trusted_gradient(), limits, point)
+    landscape = Landscape(loss.with_trusted_gradient(), limits, point, thorough=True)
     xp, x = landscape.xp, landscape.flatten(point)
     bar = _bar(landscape, standard)
 
@@ -92,14 +92,20 @@ def _bar(landscape: Landscape, standard: Standard) -> Bar:
 
 
 def _ignores_scale(landscape: Landscape, x: Array, start: Array) -> Scalar:
-    """Whether f(y / 2) = f(y), as for a Rayleigh quotient, at a point nearby that has a slope."""
+    """As a Rayleigh quotient does: then y * g(y) is the same at y / 2, and sums to zero (Euler)."""
     xp = landscape.xp
     if landscape.limits.constrains or landscape.size == 1:
         return xp.bool_(False)
     y = x + xp.maximum(abs(x), abs(start)) * random_vector(0, x) / 8
-    (value, gradient), (half_value, half_gradient) = map(landscape.value_and_gradient, (y, y / 2))
-    same = lambda a, b: (abs(a - b) <= tolerances.NOISE_FACTOR * landscape.eps * abs(a)).all()
-    return same(value, half_value) & same(gradient, half_gradient / 2) & gradient.any() & x.any()
+    invariant = lambda y: y * landscape.value_and_gradient(y)[1]
+    whole, half = map_rows(invariant, xp.stack([y, y / 2]))
+    same = abs(whole - half) <= tolerances.NOISE_FACTOR * landscape.eps * abs(whole)
+    return (
+        same.all()
+        & whole.any()
+        & x.any()
+        & (abs(whole.sum()) <= landscape.eps**0.5 * abs(whole).sum())
+    )
 
 
 def _examine(
