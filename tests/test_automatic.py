@@ -53,7 +53,7 @@ def test_float32_makes_no_false_claim_in_a_narrow_valley(reference, name):
     problem = nist.nonlinear(name)
     for start in problem.starts:
         point, result = rescaled_fit(problem.residuals, start)
-        assert not result.converged or problem.loss(point) < 1.02 * problem.least
+        assert not result.converged or problem.loss(point) < 1.01 * problem.least
 
 
 def test_badly_scaled_tables_in_float32(tutorial):
