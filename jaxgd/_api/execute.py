@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +11,12 @@ from jaxgd import _checks as checks
 from jaxgd._api.call import Call
 from jaxgd._api.first_state import first_state
 from jaxgd._api.prepare import Prepared, prepare
-from jaxgd._backend import Scalar
 from jaxgd._checkpoint.saving import Saving, checked_checkpoint
 from jaxgd._loop.state import State
 from jaxgd._result.messages import Notes
 from jaxgd._result.record import Record
 from jaxgd._result.result import Result
+from jaxgd._run import failures
 from jaxgd._run.callbacks import Calling, checked_callbacks
 from jaxgd._run.driver import Hook, Run, drive
 from jaxgd._run.implicit import run_differentiably
@@ -55,10 +54,15 @@ def execute(call: Call, options: RunOptions) -> Result:
         needs_rate=prepared.problem.limits.prox is not None,
         data_names=prepared.sources[0].dataset.names,
     )
-    with _reading(prepared), prepared.placement.as_default():
-        state, end = first_state(prepared, options.resume)
-        if prepared.problem.settings.is_traced:
-            return Result(_traced(prepared, state, end, options), notes)
+    is_traced = prepared.problem.settings.is_traced
+    if is_traced:
+        _refuse_what_needs_the_host(prepared, options)
+    with prepared.placement.as_default():
+        with failures.unwrapping(prepared.sources):
+            state, end = first_state(prepared, options.resume)
+        if is_traced:
+            state, outcome = run_differentiably(prepared.problem, state, end)
+            return Result(Record.of(prepared.layout, state, outcome, Diagnosis(), {}), notes)
         record = _on_host(prepared, state, int(end), options, notes)
     result = Result(_with_user_shardings(record, call.params), notes)
     out_of_steps = notes.default_budget or result.steps == MOST_STEPS
@@ -69,7 +73,7 @@ def execute(call: Call, options: RunOptions) -> Result:
     return result
 
 
-def _traced(prepared: Prepared, state: State, end: Scalar, options: RunOptions) -> Record:
+def _refuse_what_needs_the_host(prepared: Prepared, options: RunOptions) -> None:
     needs_host = {
         "callbacks": options.callbacks,
         "checkpoint": options.checkpoint,
@@ -79,8 +83,6 @@ def _traced(prepared: Prepared, state: State, end: Scalar, options: RunOptions) 
         raise ValueError(
             f"Inside jit, vmap, grad or sweep a run is one program, so it cannot use {name}."
         )
-    state, outcome = run_differentiably(prepared.problem, state, end)
-    return Record.of(prepared.layout, state, outcome, Diagnosis(), {})
 
 
 def _on_host(
@@ -88,43 +90,24 @@ def _on_host(
 ) -> Record:
     earlier = {} if options.resume is None else options.resume._record.metrics
     metrics = {name: (list(steps), list(values)) for name, (steps, values) in earlier.items()}
-    can_fail = prepared.problem.on_batches.has_callback or any(
-        s.is_streamed for s in prepared.sources
-    )
-    run = Run(prepared.problem, state, end, prepared.layout, prepared.placement, metrics, can_fail)
+    problem, sources = prepared.problem, prepared.sources
+    can_fail = failures.can_fail(problem, sources)
+    run = Run(problem, state, end, prepared.layout, prepared.placement, metrics, can_fail)
     hooks: list[Hook] = [Calling(callback) for callback in options.callbacks]
     if options.progress or (options.progress is None and is_watched()):
         hooks.append(Progress(at_once=bool(options.progress)))
-    saving = options.checkpoint and Saving(options.checkpoint, run, prepared.sources, notes)
-    try:
-        with contextlib.ExitStack() as stack:
-            drive(run, [stack.enter_context(hook) for hook in (*hooks, saving) if hook])
-            record = run.record()
-            if saving is not None:
-                saving.save(record)
-            return record
-    except (KeyboardInterrupt, OSError) as error:  # a full disk must not cost the run either
-        error.result = Result(run.record, notes)  # type: ignore[union-attr]
-        error.add_note(
-            "jaxgd: the run so far is this exception's .result (sys.last_value.result at a prompt)."
-        )
-        raise
-
-
-@contextlib.contextmanager
-def _reading(prepared: Prepared) -> Iterator[None]:
-    """Raises a data source's own error in place of JAX's wrapping of it."""
-    feeds = [source.feed for source in prepared.sources if source.feed is not None]
-    try:
-        yield
-    except Exception:
-        for feed in feeds:
-            if feed.error is not None:
-                raise feed.error from None
-        raise
-    finally:
-        for feed in feeds:
-            feed.wait()
+    with failures.unwrapping(sources):
+        saving = options.checkpoint and Saving(options.checkpoint, run, sources, notes)
+    with (
+        failures.carrying_result(run, sources, notes),
+        failures.unwrapping(sources),
+        contextlib.ExitStack() as stack,
+    ):
+        drive(run, [stack.enter_context(hook) for hook in (*hooks, saving) if hook])
+        record = run.record()
+        if saving is not None:
+            saving.save(record)
+        return record
 
 
 def _with_user_shardings(record: Record, given: Tree) -> Record:

@@ -28,6 +28,10 @@ class Source:
     def rereads_loader(self) -> bool:
         return self.loader is not None and not self.loader.one_shot
 
+    def stop_reading(self) -> None:
+        if self.feed is not None:
+            self.feed.wait()
+
     def rows(self, placement: Placement, split: bool) -> Rows:
         dataset = self.dataset
         if not self.is_streamed:

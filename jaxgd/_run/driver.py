@@ -22,6 +22,7 @@ from jaxgd._run.finish import diagnose, finish
 from jaxgd._run.review import review
 from jaxgd._staging import lockstep
 from jaxgd._status import RUNNING, Status
+from jaxgd._verdict.diagnosis import Diagnosis
 
 _SEGMENT_SECONDS = 0.25  # so that the bar moves and Ctrl-C answers
 _FASTEST_GROWTH = 256
@@ -70,15 +71,26 @@ class Run:
 
         return int(multihost_utils.process_allgather(np.int32(value)).min())
 
+    @property
+    def is_intact(self) -> bool:
+        """False only if the device failed in a segment that was overwriting the state."""
+        leaves = jax.tree.leaves(self.state)
+        return not any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves)
+
     def advance(self, until: int) -> None:
-        state = self.state if self.state is self._owned else self._copy_of_state()
+        # On the host, steps write in place whether or not the state is donated.
+        keep = self.state is not self._owned or (self.can_fail and self.problem.steps_on_host)
+        state = self._copy_of_state() if keep else self.state
         # Between the call and its return, the only state is the one being overwritten.
         with interrupts.deferred(signal.SIGINT):
             donate = not self.can_fail
             state = advance(self.problem, state, np.int32(until), np.int32(self.end), donate)
-            self.state = state if donate else self.state
-            # With these on the host, testing them starts no computation on the device.
-            clock, status = to_host((state.clock, state.status))
+            try:
+                # With these on the host, testing them starts no computation on the device.
+                clock, status = to_host((state.clock, state.status))
+            except KeyboardInterrupt:
+                self.state = state if donate else self.state
+                raise
             self.state = self._owned = state._replace(clock=clock, status=status)
 
     def _copy_of_state(self) -> State:
@@ -95,6 +107,17 @@ class Run:
     def record(self) -> Record:
         state, outcome = finish(self.problem, self.state)
         diagnosis = diagnose(self.problem, state, Status(int(outcome.status)))
+        return self._record_of(state, outcome, diagnosis)
+
+    def unmeasured_record(self) -> Record:
+        """The run as it stands, with NaN for the loss. It reads no data."""
+        state, first = self.state, self.state.trend.first
+        point = self.problem.point(self.problem.fetch(state))
+        status = np.int32(Status.BUDGET if state.status <= RUNNING else state.status)
+        outcome = Outcome(*point, np.full((), np.nan, first.dtype), status, first)
+        return self._record_of(state, outcome, Diagnosis())
+
+    def _record_of(self, state: State, outcome: Outcome, diagnosis: Diagnosis) -> Record:
         params, model, loss = self.placement.for_user(outcome[:3])
         outcome = outcome._replace(params=params, model=model, loss=loss)
         return Record.of(self.layout, state, outcome, diagnosis, self.recorded_metrics())
