@@ -96,8 +96,13 @@ class Saving(Hook):
 
     def __exit__(self, *error: Any) -> None:
         with self._deferring:
-            if error[0] is KeyboardInterrupt and self._unsaved:
-                self.save(None)
+            # Saving takes every process, and only Ctrl-C is known to have reached them all.
+            together = jax.process_count() == 1 or error[0] is KeyboardInterrupt
+            if error[0] is not None and together and self._run.is_intact and self._unsaved:
+                try:
+                    self.save(None)
+                except Exception as failure:  # it must not replace the first
+                    error[1].add_note(f"jaxgd: the checkpoint could not be saved: {failure}")
 
     @property
     def _unsaved(self) -> bool:
