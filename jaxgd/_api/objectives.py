@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxgd._data import plan
 from jaxgd._data.placement import Placement
-from jaxgd._data.rows import Batching, Chunking
+from jaxgd._data.rows import Batching, Chunking, InBatches
 from jaxgd._data.source import Source
 from jaxgd._objective.loss import Objective
 from jaxgd._objective.tracer import LossTracer
@@ -20,10 +20,12 @@ class ObjectiveBuilder:
 
     def on_batches(self, source: Source) -> Objective:
         sizes = {self.batching.size, self.batching.last_size}
-        return self.build(self.tracer, source, sizes, self.batching.size)
+        chunking = self._chunking(self.tracer, source)
+        chunking = Chunking() if isinstance(chunking, InBatches) else chunking
+        return self.tracer.objective(sizes, chunking, self.placement.platform)
 
     def on_all_rows(self, source: Source) -> Objective:
-        return self.build(self.tracer, source, {source.dataset.rows}, self.batching.size)
+        return self.build(self.tracer, source)
 
     def evaluation(self, source: Source) -> Objective | None:
         return None if self.tracer.extras.evaluate is None else self.build(self.evaluator(), source)
@@ -37,27 +39,49 @@ class ObjectiveBuilder:
             self.tracer, name="evaluate", loss=extras.evaluate, grad=None, extras=plain
         )
 
-    def build(
-        self, tracer: LossTracer, source: Source, sizes: set[int] | None = None, step_rows: int = 0
-    ) -> Objective:
-        """For batches of these sizes, or by default for all of `source`'s rows."""
-        chunking = self._chunking(tracer, source, step_rows)
-        return tracer.objective(sizes or {source.dataset.rows}, chunking, self.placement.platform)
+    def build(self, tracer: LossTracer, source: Source) -> Objective:
+        """For all of `source`'s rows."""
+        chunking = self._chunking(tracer, source)
+        return tracer.objective({source.dataset.rows}, chunking, self.placement.platform)
 
-    def _chunking(self, tracer: LossTracer, source: Source, step_rows: int) -> Chunking:
+    def _chunking(self, tracer: LossTracer, source: Source) -> Chunking:
+        rows, platform = source.dataset.rows, self.placement.platform
         if self.tracer.extras.chunk_size is not None:
             return Chunking(self.tracer.extras.chunk_size)
+        if self.batching.is_full and source.loader is None:
+            return self._full_batch_chunking(tracer, source)
+        size = self.batching.size if source.loader is None else source.loader.batch_size
+        if not tracer.per_example:
+            return self._in_batches(tracer, source, min(size, rows))
         if source.is_streamed:
-            whole = step_rows == source.dataset.rows and source.loader is None
-            if whole and not tracer.per_example:
+            return Chunking(plan.streamed_chunk(size, self.cost))
+        chunk = plan.measuring_chunk(rows, size, self.cost, platform)
+        return Chunking(chunk if self.placement.mesh is None else max(chunk, size))
+
+    def _full_batch_chunking(self, tracer: LossTracer, source: Source) -> Chunking:
+        if source.is_streamed:
+            if tracer is self.tracer and not tracer.per_example:
                 raise ValueError(
                     "A full batch of data on disk is read in chunks, which needs independent rows."
                     " Use @jaxgd.per_example or Extras(chunk_size=...), give a batch_size, or load"
                     " the data with np.array(...)."
                 )
-            return Chunking(plan.streamed_chunk(1 if whole else step_rows, self.cost))
+            return Chunking(plan.streamed_chunk(1, self.cost))
         if not tracer.per_example or self.placement.mesh is not None or not source.dataset.leaves:
             return Chunking()
-        chunking = plan.chunking(source.dataset.rows, self.cost, self.placement.platform)
-        # Chunks issued together are slow to compile, which one last pass does not repay.
-        return chunking if self.batching.is_full else chunking.merged(source.dataset.rows)
+        return plan.chunking(source.dataset.rows, self.cost, self.placement.platform)
+
+    def _in_batches(self, tracer: LossTracer, source: Source, size: int) -> InBatches:
+        platform = self.placement.platform
+        batch = tracer.objective({size}, Chunking(), platform)
+        group = plan.batches_at_once(size, self.cost, platform, source.is_streamed)
+        # Foreign code may have no rule for `vmap`, and a custom derivative may call some.
+        vectorized = plan.vectorizes_batches(size, self.cost) and batch.is_twice_differentiable
+        # A loss with a value for each row is taken to accept a short batch of them.
+        is_scalar = not batch.losses[size].outputs.value.shape
+        return InBatches(
+            size,
+            group=group if self.placement.mesh is None else 1,
+            vectorized=vectorized,
+            drop_last=self.batching.drop_last and is_scalar,
+        )

@@ -43,6 +43,25 @@ def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
     return Chunking(max(fewest, 2 * MB // per_row), together=2)
 
 
+def measuring_chunk(rows: int, batch_size: int, cost: RowCost, platform: str) -> int:
+    """For independent rows in a mini-batch run, whose batch may be all that memory holds."""
+    # Chunks issued together are slow to compile, which one last pass does not repay.
+    size = chunking(rows, cost, platform).merged(rows).size or rows
+    room = (64 if platform == "cpu" else 1024) * MB
+    return min(size, max(batch_size, int(room / max(cost.working_bytes, 1))))
+
+
+def batches_at_once(batch_size: int, cost: RowCost, platform: str, streamed: bool) -> int:
+    """When a loss is measured batch by batch."""
+    room = (8 if streamed else 1 if platform == "cpu" else 64) * MB
+    return max(1, int(room / (batch_size * (cost.data_bytes + cost.working_bytes + 1))))
+
+
+def vectorizes_batches(batch_size: int, cost: RowCost) -> bool:
+    """A loop over small batches is mostly overhead. But `vmap` holds a gradient for each."""
+    return cost.parameters <= batch_size * (cost.data_bytes + cost.working_bytes)
+
+
 def streamed_chunk(batch_size: int, cost: RowCost) -> int:
     return max(batch_size, 8 * MB // int(cost.data_bytes + cost.working_bytes + 1), 1)
 

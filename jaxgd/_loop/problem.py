@@ -43,7 +43,7 @@ class HeldOut:
 @pytree
 class Problem:
     on_batches: Objective
-    on_all_rows: Objective  # the same whatever the batches, so that its programs are shared
+    on_all_rows: Objective  # in chunks, or batch by batch if a mini-batch loss may couple its rows
     evaluation: Objective | None  # reported in place of that, if given
     rows: Rows
     method: Method
