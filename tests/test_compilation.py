@@ -48,7 +48,7 @@ def test_the_loss_is_traced_once_for_each_batch_size():
         return squared(w, x, y)
 
     fit(loss, batch_size=16, learning_rate=0.1, epochs=5)
-    assert sorted(sizes) == [2, 16, 50]
+    assert sorted(sizes) == [2, 16]
 
 
 def _custom_vjp(target):

@@ -44,7 +44,12 @@ class Result:
 
     @property
     def loss(self) -> Any:
-        """The loss at `params` on all the data, with any penalty."""
+        """The loss at `params` on all the data, with any penalty.
+
+        With mini-batches it is the mean, weighted by rows, over batches of the training size in
+        stored order, or over a loader's own batches. It is NaN if an exception ended the run and
+        it cannot be measured.
+        """
         loss = self._record.outcome.loss
         return loss if self._notes.sign > 0 else -loss
 
