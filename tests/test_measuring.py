@@ -44,7 +44,9 @@ def test_a_batch_loss_never_sees_more_than_a_batch(on_disk, vectorized, monkeypa
     rules = [jaxgd.stop.target_loss(0), jaxgd.stop.gradient_norm(1e-9)]
     result = fit(loss, (x, Y), validation=jaxgd.Validation(held_out), stop=rules, **STEPS)
     assert_allclose(result.loss, by_hand(result.params, X, Y), rtol=1e-5)
-    assert_allclose(result.history.validation_loss[-1], by_hand(result.params, *held_out), rtol=1e-5)
+    assert_allclose(
+        result.history.validation_loss[-1], by_hand(result.params, *held_out), rtol=1e-5
+    )
 
 
 def test_evaluate_is_batched_too():

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd import stop
+from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
 from jaxgd._options import Constraints, Extras, per_example
@@ -98,6 +99,9 @@ def batching_of(call: Call, source: Source) -> Batching:
                 f"batch_size is {size}, but data yields batches of {source.loader.batch_size}."
             )
         size, shuffle = source.loader.batch_size, False
+        if (loader := source.live_loader) is not None:
+            count = loader.count - (drop_last and loader.ends_short)
+            return LoaderBatching(rows, size, shuffle, drop_last, count=count)
     return Batching(rows, min(size or rows, rows), shuffle, drop_last)
 
 

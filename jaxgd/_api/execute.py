@@ -104,6 +104,7 @@ def _on_host(
         contextlib.ExitStack() as stack,
     ):
         drive(run, [stack.enter_context(hook) for hook in (*hooks, saving) if hook])
+        sources[0].stop_reading()  # the rest of an open epoch is not wanted
         record = run.record()
         if saving is not None:
             saving.save(record)

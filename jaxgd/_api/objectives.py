@@ -1,11 +1,14 @@
 """Builds the objectives of a call: for training, for evaluation and for held-out data."""
 
 import dataclasses
+import functools
 
 from jaxgd._data import plan
+from jaxgd._data.loader import Loader, Shapes
 from jaxgd._data.placement import Placement
 from jaxgd._data.rows import Batching, Chunking, InBatches
 from jaxgd._data.source import Source
+from jaxgd._objective.loader_pass import LoaderObjective
 from jaxgd._objective.loss import Objective
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Extras
@@ -19,6 +22,8 @@ class ObjectiveBuilder:
     placement: Placement
 
     def on_batches(self, source: Source) -> Objective:
+        if source.live_loader is not None:
+            return self.build(self.tracer, source)
         sizes = {self.batching.size, self.batching.last_size}
         chunking = self._chunking(self.tracer, source)
         chunking = Chunking() if isinstance(chunking, InBatches) else chunking
@@ -41,8 +46,33 @@ class ObjectiveBuilder:
 
     def build(self, tracer: LossTracer, source: Source) -> Objective:
         """For all of `source`'s rows."""
+        if source.live_loader is not None:
+            return self._on_loader(tracer, source.live_loader)
         chunking = self._chunking(tracer, source)
         return tracer.objective({source.dataset.rows}, chunking, self.placement.platform)
+
+    def _on_loader(self, tracer: LossTracer, loader: Loader) -> LoaderObjective:
+        chunking = Chunking(self.tracer.extras.chunk_size)
+
+        @functools.cache
+        def traced_for(shapes: Shapes) -> Objective:
+            rows = shapes[0][0]
+            like = tracer.on_rows_like(loader.outline(shapes, rows))
+            try:
+                return self.placement.put(like.objective({rows}, chunking, self.placement.platform))
+            except (TypeError, ValueError) as error:
+                if shapes == loader.largest:
+                    raise
+                raise ValueError(
+                    f"Rows of {loader.shapes[shapes]} do not suit {tracer.name}. That batch has"
+                    f" shapes {list(shapes)}, and the largest {list(loader.largest)}: {error}"
+                ) from error
+
+        largest = traced_for(loader.largest)
+        for shapes in loader.shapes:  # so that a bad one is refused before the first step
+            traced_for(shapes)
+        fields = {field.name: getattr(largest, field.name) for field in dataclasses.fields(largest)}
+        return LoaderObjective(**fields, traced_for=traced_for)
 
     def _chunking(self, tracer: LossTracer, source: Source) -> Chunking:
         rows, platform = source.dataset.rows, self.placement.platform

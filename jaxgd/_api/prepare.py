@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,17 +24,21 @@ from jaxgd._api.held_out import held_out_of
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._backend import is_staging
 from jaxgd._data import plan
+from jaxgd._data.loader import Loader, Shapes
+from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._data.placement import Placement, default_platform, own_placement, requested_placement
-from jaxgd._data.rows import Resident
+from jaxgd._data.rows import Resident, Rows
 from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import Problem, Settings
 from jaxgd._loop.state import Clock
 from jaxgd._methods.choice import choose_method
+from jaxgd._methods.contract import Method
 from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate, traced_method
 from jaxgd._objective.constraints import build_limits
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
-from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, full_precision
+from jaxgd._objective.loader_pass import LoaderObjective
+from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, Objective, full_precision
 from jaxgd._objective.params import split_params
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
@@ -93,27 +99,37 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         evaluation = builder.evaluation(source)
         held_out, held_out_sources = held_out_of(builder, validation)
         rows = source.rows(placement, split=batching.is_full)
-        if optimizer is None and rate is None:
-            method = choose_method(Loss(on_all_rows, rows, context), params, exact)
+
+        def method_for(objective: Objective, batches: list[Rows]) -> Method:
+            if optimizer is None and rate is None:
+                return choose_method(Loss(on_all_rows, rows, context), params, exact)
+            losses = [Loss(objective, batch, context) for batch in batches]
+            return traced_method(optimizer, rate, layout, params, losses, limits)
+
+        for_batch = None
+        if (loader := source.live_loader) is not None:
+            for_batch = _for_batch(loader, on_batches, method_for, placement)
+            method = for_batch(loader.largest)[1]
+        elif batching.is_full:
+            method = method_for(on_batches, [rows])
         else:
             sizes = sorted({batching.size, batching.last_size})
-            batches = [Resident(source.dataset.shapes(size), placement.mesh) for size in sizes]
-            losses = [
-                Loss(on_batches, some, context)
-                for some in ([rows] if batching.is_full else batches)
-            ]
-            method = traced_method(optimizer, rate, layout, params, losses, limits)
+            shapes = map(source.dataset.shapes, sizes)
+            method = method_for(on_batches, [Resident(some, placement.mesh) for some in shapes])
 
     on_batches, on_all_rows, evaluation, method, limits, start = placement.put(
         (on_batches, on_all_rows, evaluation, method, limits, Start(params, model, seed))
     )
     parts = (on_batches, evaluation, rows, method, limits, rule.test, held_out, start, resumed)
     traced = is_staging() or is_traced((parts, rule.tolerance))
+    sources = [source, *held_out_sources]
+    reads_loader = any(each.live_loader is not None for each in sources)
     on_host = (
         not traced
         and placement.mesh is None
-        and plan.keeps_books_on_host(placement.platform, cost.parameters)
+        and (reads_loader or plan.keeps_books_on_host(placement.platform, cost.parameters))
     )
+    host_algebra = loader is not None or plan.does_algebra_on_host(cost.parameters, len(params))
     steps = 0 if method.traits.is_monotone else int(budget.end(batching.steps))
     settings = Settings(
         stochastic=stochastic,
@@ -123,10 +139,12 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         resolutions=tuple(float(jnp.finfo(slot.dtype).eps) for slot in layout.trained),
         is_traced=traced,
         on_host=on_host,
-        algebra_on_host=on_host and plan.does_algebra_on_host(cost.parameters, len(params)),
+        algebra_on_host=on_host and host_algebra,
+        reads_loader=reads_loader,
         unroll=plan.unrolling(placement.platform, steps, step_flops),
     )
     block = plan.block_length(batching, cost.data_bytes, placement.platform, source.is_streamed)
+    block = rows.block if isinstance(rows, LoaderRows) else block
     problem = Problem(
         on_batches=on_batches,
         on_all_rows=on_all_rows,
@@ -141,8 +159,28 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
             batching, block=block, last_apart=plan.compiles_last_step_apart(step_flops)
         ),
         settings=settings,
+        for_batch=for_batch,
     )
-    return Prepared(problem, start, budget, layout, placement, [source, *held_out_sources])
+    return Prepared(problem, start, budget, layout, placement, sources)
+
+
+def _for_batch(
+    loader: Loader,
+    objective: Objective,
+    method_for: Callable[[Objective, list[Rows]], Method],
+    placement: Placement,
+) -> Callable[[Shapes], tuple[Objective, Method]]:
+    """An optimizer that evaluates the loss itself is traced for each shape, as the loss is."""
+
+    @functools.cache
+    def for_batch(shapes: Shapes) -> tuple[Objective, Method]:
+        assert isinstance(objective, LoaderObjective)
+        size = shapes[0][0]
+        dataset = dataclasses.replace(loader.dataset, leaves=loader.outline(shapes, size))
+        traced = objective.on(shapes)
+        return traced, placement.put(method_for(traced, [Resident(dataset.shapes(size))]))
+
+    return for_batch
 
 
 def _as_array(number: Tree) -> np.ndarray:

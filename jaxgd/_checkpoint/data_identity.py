@@ -21,7 +21,7 @@ def digest(tree: Tree) -> str:
 
 def data_digest(source: Source) -> str | None:
     dataset = source.dataset
-    if source.rereads_loader:
+    if source.live_loader is not None:
         return None
     if not source.is_streamed:
         return digest(list(map(_as_used, dataset.leaves)))
@@ -31,7 +31,7 @@ def data_digest(source: Source) -> str | None:
 
 
 def loader_identity(source: Source) -> dict[str, Any] | None:
-    if (loader := source.loader) is None or loader.one_shot:
+    if (loader := source.live_loader) is None:
         return None
     return {
         "rows": None if loader.may_go_on else loader.dataset.rows,
@@ -45,7 +45,7 @@ def is_another_loader(saved: Any, current: Any, source: Source) -> bool:
     if saved["rows"] and current["rows"] and saved["rows"] != current["rows"]:
         return True
     # Another first batch proves nothing of a loader that shuffles or augments.
-    repeats = lambda loader: digest(next(loader.batches())) == current["opening"]
+    repeats = lambda loader: digest(next(iter(loader))) == current["opening"]
     return saved["opening"] != current["opening"] and all(map(repeats, [source.loader] * 3))
 
 

@@ -12,6 +12,12 @@ import numpy as np
 _ALIGNMENT = 64
 
 
+def empty_aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def aligned(array: np.ndarray) -> np.ndarray:
     """A buffer that JAX can adopt. NumPy fills one several times faster, using huge pages."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
@@ -24,9 +30,7 @@ def converted(
     array: np.ndarray, dtype: Any, write: Callable[[np.ndarray, np.ndarray], Any]
 ) -> np.ndarray:
     """A buffer that JAX can adopt, filled by `write(copy, rows)` on cache-sized runs of rows."""
-    size = array.size * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    copy = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
+    copy = empty_aligned(array.shape, dtype)
     rows = max(1, 2**16 * len(array) // max(array.size, 1))
 
     def fill(starts: np.ndarray) -> None:

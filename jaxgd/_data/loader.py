@@ -1,18 +1,23 @@
 """Data that comes as an iterable of batches, such as a Grain or PyTorch loader."""
 
+import dataclasses
 import inspect
 import itertools
-import tempfile
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd._data.arrays import check_cast
 from jaxgd._data.dataset import Dataset, read_data
-from jaxgd._data.streamed import Block, Request
-from jaxgd._trees import Leaves
+from jaxgd._data.sparse import SparseRows
+from jaxgd._data.spool import Spool
+from jaxgd._trees import Leaves, nodes_where
+
+MOST_SHAPES = 32  # of batches, each of which is compiled on its own
+
+Shapes = tuple[tuple[int, ...], ...]  # of a batch's leaves
 
 
 def is_loader(data: Any, loss: Callable[..., Any]) -> bool:
@@ -26,83 +31,138 @@ def is_loader(data: Any, loss: Callable[..., Any]) -> bool:
 
 
 class Loader:
-    """Reads the batches once to learn their number and shape, as a compiled loop needs them.
+    """Checked batches as NumPy leaves. A first pass learns their number and their shapes.
 
     With `max_steps` it reads only as far as the run can go, which starts `done` batches in.
     """
 
     def __init__(
-        self, batches: Iterable[Any], epochs: int | None, max_steps: int | None, done: int
+        self,
+        batches: Iterable[Any],
+        label: str,
+        epochs: int | None,
+        max_steps: int | None,
+        done: int,
     ) -> None:
         self.one_shot = isinstance(batches, Iterator)
         if self.one_shot and (epochs or 1) > 1:
             raise _used_up(f"epochs={epochs}")
         # One batch to spare leaves the epoch open, so that a resumed run goes on within it.
         most = max_steps if self.one_shot or max_steps is None else done + max_steps + 1
-        self._batches, self._most = batches, most
+        self._batches, self._label, self._most = batches, label, most
         self._first: Dataset | None = None
+        self._plain: set[tuple[object, ...]] = set()  # forms of batch that need no converting
+        self._sparse_lengths: dict[int, int] = {}
+        self.shapes: dict[Shapes, str] = {}  # with the name of the first batch that had each
+        self._spool = Spool(self._read()) if self.one_shot else None
         self.opening: Leaves = []  # the first batch
-        spools: list[Any] = []
-        rows = count = 0
-        for leaves in self.batches():
-            rows, count = rows + len(leaves[0]), count + 1
+        rows = count = last = 0
+        for leaves in self._spool or self._read():
             self.opening = self.opening or [leaf.copy() for leaf in leaves]
-            if self.one_shot:  # kept in a temporary file, to measure the final loss
-                spools = spools or [tempfile.TemporaryFile() for _ in leaves]  # noqa: SIM115
-                for leaf, spool in zip(leaves, spools):
-                    spool.write(leaf.tobytes())
+            last = len(leaves[0])
+            rows, count = rows + last, count + 1
         if (first := self._first) is None:
-            raise ValueError("data yielded no batches. A generator can be read only once.")
+            raise ValueError(f"{label} yielded no batches. A generator can be read only once.")
         if self.one_shot and epochs is None and count < (max_steps or 0):
             raise _used_up(f"max_steps={max_steps}, after its {count} batches,")
+        self.count: int = count
         self.may_go_on: bool = count == most  # then no verdict could cover all the data
-        self.batch_size: int = first.rows
-        shapes = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in first.leaves]
-        self.dataset: Dataset = Dataset(
-            [_mapped(spool, shape) for spool, shape in zip(spools, shapes)] or shapes,
-            first.structure,
-            tuple(name.removeprefix("batch 0 of ") for name in first.names),
-            rows,
+        self.dtypes: list[np.dtype] = [leaf.dtype for leaf in self.opening]
+        # Unlike the first batch's shape, this does not depend on the order.
+        self.largest: Shapes = max(self.shapes, key=lambda s: (s[0][0], sum(map(math.prod, s)), s))
+        self.batch_size: int = self.largest[0][0]
+        self.ends_short: bool = last < self.batch_size and not self.may_go_on
+        if count * self.batch_size >= 2**31:
+            raise ValueError(f"{label} has too many batches for one epoch. Give max_steps.")
+        joined = self._spool and self._spool.joined()
+        self.is_joined: bool = bool(joined)  # then its dataset holds the rows themselves
+        names = tuple(label + name.removeprefix(self._first_name) for name in first.names)
+        self.dataset: Dataset = dataclasses.replace(
+            first, leaves=joined or self.outline(self.largest, rows), names=names, rows=rows
         )
 
-    def batches(self) -> Iterator[Leaves]:
-        for number, batch in enumerate(itertools.islice(self._batches, self._most)):
-            is_arguments = isinstance(batch, list) and all(getattr(x, "shape", ()) for x in batch)
-            batch = tuple(batch) if is_arguments else batch
-            yield self._like_the_first(batch) or self._checked(batch, f"batch {number} of data")
+    def outline(self, shapes: Shapes, rows: int) -> list[jax.ShapeDtypeStruct]:
+        """Of so many rows like those of a batch."""
+        return [jax.ShapeDtypeStruct((rows, *s[1:]), d) for s, d in zip(shapes, self.dtypes)]
 
-    def _like_the_first(self, batch: Any) -> Leaves | None:
-        """The usual case, in a fraction of the time that the full checks take."""
-        leaves, structure = jax.tree.flatten(batch if isinstance(batch, tuple) else (batch,))
-        if not self.opening or self._first is None or structure != self._first.structure:
-            return None
-        if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves):
-            return None
-        leaves = list(map(np.asarray, leaves))
-        same = all(
-            leaf.dtype == like.dtype and leaf.shape == leaves[0].shape[:1] + like.shape[1:]
-            for leaf, like in zip(leaves, self.opening)
-        )
-        return leaves if same and leaves[0].ndim else None
+    def __iter__(self) -> Iterator[Leaves]:
+        count = 0
+        for count, leaves in enumerate(self._spool or self._read(), 1):
+            if count > self.count:
+                break
+            yield leaves
+        if count != self.count:
+            raise ValueError(
+                f"{self._label} gave {self.count} batches on its first pass and"
+                f" {'more' if count > self.count else 'fewer'} on a later one. It must give the"
+                " same number each time. To follow one that changes, take each epoch in a call of"
+                " its own, with resume=."
+            )
 
-    def _checked(self, batch: Any, label: str) -> Leaves:
-        dataset = read_data(batch, label)
+    @property
+    def _first_name(self) -> str:
+        return next(iter(self.shapes.values()))
+
+    def _read(self) -> Iterator[Leaves]:
+        batches = itertools.starmap(self._as_leaves, enumerate(self._batches))
+        return itertools.islice(filter(None, batches), self._most)
+
+    def _as_leaves(self, number: int, batch: Any) -> Leaves:
+        """An empty list for a batch without rows."""
+        is_arguments = isinstance(batch, list) and all(getattr(x, "shape", ()) for x in batch)
+        batch = tuple(batch) if is_arguments else batch
+        given, structure = jax.tree.flatten(batch if isinstance(batch, tuple) else (batch,))
+        leaves = list(map(np.asanyarray, given))
+        # The usual case, in a fraction of the time that the full checks take.
+        if _form(structure, leaves) in self._plain:
+            return leaves
+        if all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in given):
+            return []
+        return self._checked(batch, f"batch {number} of {self._label}")
+
+    def _checked(self, batch: Any, name: str) -> Leaves:
+        dataset = read_data(batch, name)
         first = self._first = self._first or dataset
-        if (dataset.structure, dataset.shapes(None)) != (first.structure, first.shapes(None)):
+        kinds = [[(row.ndim, row.dtype) for row in data.shapes(None)] for data in (dataset, first)]
+        if dataset.structure != first.structure or kinds[0] != kinds[1]:
             found, expected = (
                 data.structure.unflatten(data.shapes(None)) for data in (dataset, first)
             )
             raise ValueError(
-                f"Rows of {label} are {found}, but those of the first are {expected}. Give every"
-                " batch the same structure, shapes and dtypes."
+                f"Rows of {name} are {found}, but those of the first are {expected}. Give every"
+                " batch the same structure, dtypes and number of axes."
             )
-        return [np.asarray(leaf, like.dtype) for leaf, like in zip(dataset.leaves, first.leaves)]
+        leaves = [np.asarray(leaf, like.dtype) for leaf, like in zip(dataset.leaves, first.leaves)]
+        leaves = self._padded(dataset.structure.unflatten(leaves))
+        self.shapes.setdefault(tuple(leaf.shape for leaf in leaves), name)
+        if len(self.shapes) > MOST_SHAPES:
+            raise ValueError(
+                f"With {name}, the batches have more than {MOST_SHAPES} shapes, and each shape is"
+                " compiled on its own. Pad them to a few sizes, such as powers of two, and mask the"
+                " padding in the loss."
+            )
+        self._plain.add(_form(dataset.structure, leaves))
+        return leaves
+
+    def _padded(self, arguments: tuple[Any, ...]) -> Leaves:
+        """Sparse rows are padded to the longest so far, or each batch would be a new shape."""
+        leaves: Leaves = []
+        for at, node in enumerate(nodes_where(arguments, _is_array_or_sparse)):
+            if not isinstance(node, SparseRows):
+                leaves.append(node)
+                continue
+            length = node.values.shape[1]
+            longest = self._sparse_lengths[at] = max(self._sparse_lengths.get(at, 0), length)
+            leaves += [np.pad(x, [(0, 0), (0, longest - length)]) for x in jax.tree.leaves(node)]
+        return leaves
 
 
-def _mapped(spool: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
-    with spool:
-        spool.flush()
-        return np.memmap(spool, like.dtype, "r", shape=like.shape)
+def _is_array_or_sparse(node: Any) -> bool:
+    return isinstance(node, np.ndarray | SparseRows)
+
+
+def _form(structure: Any, leaves: Leaves) -> tuple[object, ...]:
+    return structure, *[(type(leaf), leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 def _used_up(budget: str) -> ValueError:
@@ -110,38 +170,3 @@ def _used_up(budget: str) -> ValueError:
         f"data is an iterator, which can be read only once, but {budget} needs a second pass."
         " Give an object that can be iterated again, such as a data loader."
     )
-
-
-class LoaderReader:
-    """Joins a loader's batches into blocks, starting a new pass for each epoch."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._batches: Iterator[Leaves] = iter(())
-        self._left_over: list[Leaves] = []
-        self._position = (0, -1)
-
-    def __call__(self, request: Request) -> Block:
-        if self._position != (request.epoch, request.start):
-            self._batches, self._left_over = self._loader.batches(), []
-            for skipped in range(0, request.start, request.size):
-                self._take(min(request.size, request.start - skipped))
-        rows = min(request.size, self._loader.dataset.rows - request.start)
-        block, self._position = self._take(rows), (request.epoch, request.start + rows)
-        for name, values in zip(self._loader.dataset.names, block):
-            check_cast(name, values)
-        return Block(block, None)
-
-    def _take(self, rows: int) -> Leaves:
-        parts, held = self._left_over, sum(len(part[0]) for part in self._left_over)
-        while held < rows:
-            if (batch := next(self._batches, None)) is None:
-                raise ValueError(
-                    f"data gave {self._loader.dataset.rows} rows on its first pass and fewer on a"
-                    " later one. It must give the same number each time that it is iterated."
-                )
-            parts.append([leaf.copy() for leaf in batch])  # a loader may reuse its buffers
-            held += len(batch[0])
-        joined = [np.concatenate(column) for column in zip(*parts)]
-        self._left_over = [[leaf[rows:] for leaf in joined]]
-        return [leaf[:rows] for leaf in joined]

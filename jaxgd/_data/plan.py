@@ -26,6 +26,11 @@ def block_length(batching: Batching, row_bytes: int, platform: str, streamed: bo
     return -(-batching.steps // blocks)
 
 
+def loader_block(batch_bytes: int, batches: int) -> int:
+    """Batches to hand to one call: enough to hide its cost, few enough to stay in cache."""
+    return max(1, min(batches, 256, 2 * MB // max(batch_bytes, 1)))
+
+
 def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
     """For a loss whose rows are independent."""
     per_row = int(cost.data_bytes + cost.working_bytes)

@@ -156,7 +156,7 @@ def average(function: Callable[[Leaves, Tree], Tree], rows: Rows, chunking: Chun
         first = number * chunking.together
         return _add(*(share((first + k) * size, size) for k in range(chunking.together)))
 
-    mean = _sum(trip, trips)
+    mean = compensated_sum(trip, trips)
     return _add(mean, share(jnp.int32(count - left_over), left_over)) if left_over else mean
 
 
@@ -171,7 +171,10 @@ def _average_of_batches(
     def trip(number: jax.Array) -> Tree:
         # The last group overlaps the one before it, which spares it a compile of its own.
         first = jnp.minimum(number * group, whole - group)
-        numbers, block = first + jax.lax.iota(jnp.int32, group), rows.slice(first * size, group * size)
+        numbers, block = (
+            first + jax.lax.iota(jnp.int32, group),
+            rows.slice(first * size, group * size),
+        )
         if group == 1:
             return jax.tree.map(lambda leaf: leaf * (size / count), function(block, first * size))
 
@@ -186,7 +189,7 @@ def _average_of_batches(
             shares = jax.lax.map(lambda pair: share(*pair), stacked)
         return jax.tree.map(lambda leaf: leaf.sum(0), shares)
 
-    mean = _sum(trip, trips)
+    mean = compensated_sum(trip, trips)
     if count == whole * size:
         return mean
     last = function(rows.slice(whole * size, short), whole * size)
@@ -197,9 +200,9 @@ def _add(*trees: Tree) -> Tree:
     return jax.tree.map(lambda first, *rest: sum(rest, first), *trees)
 
 
-def _sum(term: Callable[[jax.Array], Tree], count: int) -> Tree:
+def compensated_sum(term: Callable[[jax.Array], Tree], count: jax.Array | int) -> Tree:
     """Kahan's sum: over thousands of chunks a plain one would drown the verdict in rounding."""
-    if count == 1:
+    if isinstance(count, int) and count == 1:
         return term(jnp.int32(0))
 
     def add_next(number: jax.Array, carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxgd._data.dataset import Dataset, read_data, with_weights
 from jaxgd._data.disk import ArrayReader
-from jaxgd._data.loader import Loader, LoaderReader, is_loader
+from jaxgd._data.loader import Loader, is_loader
+from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._data.placement import Placement
 from jaxgd._data.rows import Resident, Rows
 from jaxgd._data.streamed import Feed, Streamed
@@ -19,6 +20,7 @@ class Source:
     dataset: Dataset
     loader: Loader | None = None
     feed: Feed | None = None
+    _loader_rows: LoaderRows | None = None
 
     @property
     def is_streamed(self) -> bool:
@@ -28,7 +30,14 @@ class Source:
     def rereads_loader(self) -> bool:
         return self.loader is not None and not self.loader.one_shot
 
+    @property
+    def live_loader(self) -> Loader | None:
+        """The loader, unless its rows have been copied to arrays."""
+        return None if self.loader is None or self.loader.is_joined else self.loader
+
     def stop_reading(self) -> None:
+        if self._loader_rows is not None:
+            self._loader_rows.close()
         if self.feed is not None:
             self.feed.wait()
 
@@ -41,12 +50,10 @@ class Source:
             raise ValueError(
                 "Data on disk or from a loader runs on one device, but device= names several."
             )
-        reader = (
-            LoaderReader(self.loader)
-            if self.loader and self.rereads_loader
-            else ArrayReader(dataset)
-        )
-        self.feed = Feed(reader, dataset.rows)
+        if self.live_loader is not None:
+            self._loader_rows = LoaderRows(self.live_loader)
+            return self._loader_rows
+        self.feed = Feed(ArrayReader(dataset), dataset.rows)
         row = tuple(dataset.shapes(None))
         return Streamed(np.int32(self.feed.handle), dataset.rows, row, placement.platform == "cpu")
 
@@ -65,5 +72,5 @@ def open_source(
         return Source(dataset if weights is None else with_weights(dataset, weights))
     if weights is not None:
         raise ValueError("weights cannot be matched to a loader's rows. Put them in its batches.")
-    loader = Loader(data, epochs, max_steps, done)
+    loader = Loader(data, label, epochs, max_steps, done)
     return Source(loader.dataset, loader)

@@ -1,4 +1,4 @@
-"""Rows that stay on the host. The compiled loop asks for a block while the next is being read."""
+"""Rows that stay on disk. The compiled loop asks for a block while the next is being read."""
 
 import itertools
 import weakref

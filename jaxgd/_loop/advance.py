@@ -1,15 +1,15 @@
-"""The one loop. It is compiled, unless its method can step on the host."""
+"""The one loop. It is compiled, unless its method can step on the host or it reads a loader."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Scalar, like_xla, namespace, select, while_loop
+from jaxgd._backend import Array, Scalar, cond, like_xla, namespace, select, while_loop
 from jaxgd._loop import history
+from jaxgd._loop.loader_steps import full_step, mini_batch_steps, stepped
 from jaxgd._loop.monitors import UNKNOWN, Epoch, close_epoch, history_entry
 from jaxgd._loop.problem import Problem
-from jaxgd._loop.state import Clock, Origin, Point, State
-from jaxgd._loop.steps import batch_step, hot_batches, take_step
+from jaxgd._loop.state import Clock, Origin, Point, State, Sums
+from jaxgd._loop.steps import batch_step
 from jaxgd._staging import lockstep
 from jaxgd._staging.cache import bound
 from jaxgd._status import MAYBE_DIVERGED, MOST_STEPS, RUNNING, Status
@@ -19,11 +19,16 @@ from jaxgd._trees import Tree, all_finite, cast_like, zeros_like
 def advance(problem: Problem, state: State, until: Scalar, end: Scalar, donate: bool) -> State:
     """Steps on to step `until`, unless the run ends or needs a review. The budget ends at `end`.
 
-    On the host it may overwrite the arrays of `state`; when compiled, only with `donate`.
+    On the host it may overwrite the arrays of `state`; when compiled, only with `donate`. With
+    a loader it goes no further than the epoch's end, and writes nothing until all has been read.
     """
     if problem.steps_on_host:
         with like_xla():
             return _advance(problem, state, state.origin, until, end)
+    if problem.settings.reads_loader:
+        with like_xla():
+            due = _is_due(state, until)
+            return _trip(problem, state, state.origin, until, end, None) if due else state
     program = bound(_advance, problem, donate=donate)
     new = program(state.without_origin(), state.origin._replace(params=[]), until, end)
     return new._replace(origin=state.origin)
@@ -91,7 +96,7 @@ def _next_epoch(clock: Clock, steps: int) -> Clock:
 
 
 def _full_batch(problem: Problem, before: State, end: Scalar) -> tuple[State, Tree]:
-    state, step = take_step(problem, before, problem.rows)
+    state, step = full_step(problem, before)
     state = state._replace(clock=_next_epoch(before.clock, 1))
     means = cast_like((step.outputs.value, step.outputs.aux), state.sums.epoch)
     epoch = Epoch(problem, Point(before.params, before.model), state, means, *step[3:])
@@ -112,35 +117,39 @@ def _full_batch(problem: Problem, before: State, end: Scalar) -> tuple[State, Tr
 def _mini_batches(problem: Problem, state: State, until: Scalar, end: Scalar) -> tuple[State, Tree]:
     batching, clock, skipped = problem.batching, state.clock, state.sums.skipped
     start = select(clock.batch == 0, state.params, state.epoch_start or [])
-    stop = clock.batch + jnp.minimum(until - clock.step, batching.steps - clock.batch)
-    state, last, last_batch, reached = hot_batches(problem, state._replace(epoch_start=start), stop)
+    stop = clock.batch + namespace(clock).minimum(until - clock.step, batching.steps - clock.batch)
+    state = state._replace(epoch_start=start)
+    state, last, last_batch, reached = mini_batch_steps(problem, state, stop)
 
-    def means_of(state: State, counted: Scalar) -> Tree:
-        mean = lambda block, epoch: (block + epoch) / counted.astype(block.dtype)
-        return jax.tree.map(mean, state.sums.block, state.sums.epoch)
+    def means_of(sums: Sums, taken: Scalar) -> Tree:
+        def mean(block: Array, epoch: Array) -> Array:
+            whole, shortfall = (
+                n.astype(block.dtype) for n in (taken - sums.skipped, sums.shortfall)
+            )
+            return (block + epoch) / (whole - shortfall / batching.size)
+
+        return jax.tree.map(mean, sums.block, sums.epoch)
 
     def watched(new: State, sums: Tree) -> State:
         suspect = (sums.skipped > skipped) & (new.status <= RUNNING)
         return new.with_status(suspect, MAYBE_DIVERGED)
 
     def close() -> tuple[State, Tree]:
-        new, final, counted = state, last, batching.hot_steps - state.sums.skipped
+        new, final = state, last
         if last_batch is not None:
-            weight = batching.last_size / batching.size
-            new, final = batch_step(problem, state, last_batch, weight)
-            counted += weight * (new.sums.skipped == state.sums.skipped)
+            new, final = stepped(batch_step, problem, state, last_batch)
         assert final is not None
-        sums, means = new.sums, means_of(new, counted)
+        sums, means = new.sums, means_of(new.sums, batching.steps)
         clock = _next_epoch(new.clock, batching.steps - batching.hot_steps)
-        new = new._replace(clock=clock, sums=zeros_like(sums))
+        new = new._replace(clock=clock, sums=zeros_like(sums, namespace(sums)))
         new, entry, _ = close_epoch(
             Epoch(problem, Point(start, new.model), new, means, *final), end
         )
         return watched(new, sums), entry
 
     def pause() -> tuple[State, Tree]:
-        means = means_of(state, state.clock.batch - state.sums.skipped)
+        means = means_of(state.sums, state.clock.batch)
         rate = problem.method.rate(state.method, state.clock.step - 1)
         return watched(state, state.sums), history_entry(problem, means, start, UNKNOWN, rate)
 
-    return jax.lax.cond(reached == batching.steps, close, pause)
+    return cond(reached == batching.steps, close, pause)

@@ -7,7 +7,8 @@ from typing import TypeVar
 import jax
 
 from jaxgd._backend import Array, Scalar, into, like_xla, namespace, to_host
-from jaxgd._data.rows import Batching, Rows
+from jaxgd._data.loader import Shapes
+from jaxgd._data.rows import Batching, Resident, Rows
 from jaxgd._loop.state import Point, State
 from jaxgd._methods.contract import Method
 from jaxgd._objective import derivatives
@@ -30,6 +31,7 @@ class Settings:
     is_traced: bool  # the run is part of a program of the user's, and may be one of many
     on_host: bool  # NumPy keeps the books between segments
     algebra_on_host: bool  # and runs the verdict, and any method that can
+    reads_loader: bool = False  # which only the host can, so it also closes each epoch
     unroll: int = 1
 
 
@@ -53,6 +55,8 @@ class Problem:
     held_out: HeldOut | None
     batching: Batching = static()
     settings: Settings = static()
+    # For a loader: `on_batches` and `method`, as traced for one shape of batch.
+    for_batch: Callable[[Shapes], tuple[Objective, Method]] | None = static(default=None)
 
     @property
     def is_exact(self) -> bool:
@@ -62,6 +66,21 @@ class Problem:
     @property
     def steps_on_host(self) -> bool:
         return self.settings.algebra_on_host and self.method.traits.steps_on_host
+
+    def for_steps(self, shapes: Shapes | None = None) -> "Problem":
+        """What steps need, without any loader: on batches of these shapes, or on its own rows."""
+        problem = dataclasses.replace(self, evaluation=None, rule=None, held_out=None)
+        if shapes is None or self.for_batch is None:
+            return problem
+        objective, method = self.for_batch(shapes)
+        return dataclasses.replace(
+            problem,
+            on_batches=objective,
+            on_all_rows=objective,
+            rows=Resident([]),
+            method=method,
+            for_batch=None,
+        )
 
     def fetch(self, tree: T) -> T:
         return to_host(tree) if self.settings.on_host else tree

@@ -28,6 +28,7 @@ class Sums(NamedTuple):
     block: Tree
     epoch: Tree
     skipped: Scalar  # batches whose loss was not finite
+    shortfall: Scalar  # rows by which the other batches fell short of the batch size
 
 
 class Trend(NamedTuple):

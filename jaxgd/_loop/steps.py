@@ -35,16 +35,31 @@ class Last(NamedTuple):
     move: Leaves | None
 
 
-def batch_step(problem: Problem, state: State, batch: Leaves, weight: float) -> tuple[State, Last]:
-    """A step on a mini-batch, which counts for `weight` of a whole one in the epoch's means."""
-    state, taken = take_step(problem, state, problem.rows.as_batch(batch))
+def batch_step(problem: Problem, state: State, batch: Leaves) -> tuple[State, Last]:
+    """A step on a mini-batch, which counts in the epoch's means by its rows."""
+    rows, size = problem.rows.as_batch(batch), problem.batching.size
+    state, taken = take_step(problem, state, rows)
     # An optimizer may skip a batch that is not finite; then the epoch's mean skips it too.
     sums, finite = state.sums, jnp.isfinite(taken.outputs.value)
     terms = cast_like((taken.outputs.value, taken.outputs.aux), sums.block)
-    add = lambda total, term: total + jnp.where(finite, term if weight == 1 else weight * term, 0)
-    sums = Sums(jax.tree.map(add, sums.block, terms), sums.epoch, sums.skipped + ~finite)
+    if rows.count != size:
+        terms = jax.tree.map(lambda term: rows.count / size * term, terms)
+        sums = sums._replace(shortfall=sums.shortfall + jnp.where(finite, size - rows.count, 0))
+    block = jax.tree.map(lambda total, term: total + jnp.where(finite, term, 0), sums.block, terms)
+    sums = sums._replace(block=block, skipped=sums.skipped + ~finite)
     last = Last(taken.gradient, taken.move if watches_last_move(problem) else None)
     return state._replace(sums=sums), last
+
+
+def no_last_step(problem: Problem, state: State) -> Last:
+    nothing = zeros_like(state.params)
+    return Last(nothing, nothing if watches_last_move(problem) else None)
+
+
+def carried_over(sums: Sums, condition: Scalar) -> Sums:
+    """At the end of a block, its sums join the epoch's."""
+    summed = jax.tree.map(jnp.add, sums.epoch, sums.block)
+    return select(condition, sums._replace(block=zeros_like(summed), epoch=summed), sums)
 
 
 class Blocks(NamedTuple):
@@ -60,9 +75,7 @@ def hot_batches(problem: Problem, state: State, stop: Scalar) -> Blocks:
     It ends early after a block in which a loss was not finite.
     """
     batching, skipped = problem.batching, state.sums.skipped
-    nothing, last = zeros_like(state.params), None
-    if batching.hot_steps == batching.steps:
-        last = Last(nothing, nothing if watches_last_move(problem) else None)
+    last = no_last_step(problem, state) if batching.hot_steps == batching.steps else None
     if batching.block >= batching.steps:
         return _block(problem, state, last, 0, stop)
 
@@ -72,10 +85,7 @@ def hot_batches(problem: Problem, state: State, stop: Scalar) -> Blocks:
     def next_block(blocks: Blocks) -> Blocks:
         first = blocks.reached - jax.lax.rem(blocks.reached, jnp.int32(batching.block))
         blocks = _block(problem, blocks.state, blocks.last, first, stop)
-        sums = blocks.state.sums
-        summed = jax.tree.map(jnp.add, sums.epoch, sums.block)
-        flushed = Sums(zeros_like(summed), summed, sums.skipped)
-        sums = select(blocks.reached == first + batching.block, flushed, sums)
+        sums = carried_over(blocks.state.sums, blocks.reached == first + batching.block)
         return blocks._replace(state=blocks.state._replace(sums=sums))
 
     last_batch = jax.eval_shape(lambda: _last_batch(problem, _gather(problem, state, 0)))
@@ -99,16 +109,25 @@ def _last_batch(problem: Problem, block: Leaves) -> Leaves | None:
 def _block(
     problem: Problem, state: State, last: Last | None, first: Scalar, stop: Scalar
 ) -> Blocks:
-    """The hot loop, over the batches that are gathered together from position `first`."""
-    batching, unroll, clock = problem.batching, problem.settings.unroll, state.clock
+    """Steps on the batches that are gathered together from position `first`."""
+    batching = problem.batching
     block, reached = _gather(problem, state, first), jnp.minimum(first + batching.block, stop)
     done = jnp.minimum(reached, batching.hot_steps)
+    state, last = hot_loop(problem, state, last, block, first, done)
+    return Blocks(state, last, _last_batch(problem, block), reached)
+
+
+def hot_loop(
+    problem: Problem, state: State, last: Last | None, block: Leaves, first: Scalar, done: Scalar
+) -> tuple[State, Last | None]:
+    """Steps up to position `done` of the epoch, on a block that begins at position `first`."""
+    unroll, clock = problem.settings.unroll, state.clock
     begin, end, offset = clock.batch - first, done - first, clock.step - clock.batch + first
 
     def step(number: Array, carry: Tree) -> Tree:
-        now = _with_stepping(state, carry[0])._replace(clock=clock._replace(step=offset + number))
-        now, latest = batch_step(problem, now, history.entry_at(block, number), 1)
-        return _stepping(now), carry[1] and latest
+        now = with_stepping(state, carry[0])._replace(clock=clock._replace(step=offset + number))
+        now, latest = batch_step(problem, now, history.entry_at(block, number))
+        return stepping_of(now), carry[1] and latest
 
     def unrolled(group: Array, carry: Tree) -> Tree:
         # Aligned and masked, so that a step runs the same code wherever a segment ends.
@@ -116,22 +135,21 @@ def _block(
             carry = select((number >= begin) & (number < end), step(number, carry), carry)
         return carry
 
-    carry = _stepping(state), last
+    carry = stepping_of(state), last
     if unroll == 1:
         stepping, last = jax.lax.fori_loop(begin, end, step, carry)
     else:
         stepping, last = jax.lax.fori_loop(begin // unroll, -(-end // unroll), unrolled, carry)
     clock = clock._replace(step=offset + end, batch=done)
-    state = _with_stepping(state, stepping)._replace(clock=clock)
-    return Blocks(state, last, _last_batch(problem, block), reached)
+    return with_stepping(state, stepping)._replace(clock=clock), last
 
 
-def _stepping(state: State) -> Tree:
+def stepping_of(state: State) -> Tree:
     """The part of the state that a step changes."""
     return state.params, state.model, state.method, state.sums, state.trend.first
 
 
-def _with_stepping(state: State, stepping: Tree) -> State:
+def with_stepping(state: State, stepping: Tree) -> State:
     params, model, method, sums, first = stepping
     state = state._replace(params=params, model=model, method=method, sums=sums)
     return state.with_trend(first=first)

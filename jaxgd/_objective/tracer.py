@@ -38,6 +38,9 @@ class LossTracer:
     sign: int
     _traces: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
     _gradients: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
+    _others: dict[tuple[Any, ...], "LossTracer"] = dataclasses.field(
+        default_factory=dict, init=False
+    )
     _warned: bool = dataclasses.field(default=False, init=False)
 
     @property
@@ -50,6 +53,13 @@ class LossTracer:
         losses = {size: self._loss_on(size) for size in ([ONE_ROW] if self.per_example else sizes)}
         gradients = {size: self._gradient_on(size) for size in sizes if self.grad is not None}
         return Objective(losses, gradients, self.dataset.weighted, chunking, platform)
+
+    def on_rows_like(self, leaves: Leaves) -> "LossTracer":
+        """For data of the same structure, whose rows may have other shapes."""
+        dataset = dataclasses.replace(self.dataset, leaves=leaves)
+        if (row := dataset.shapes(None)) == self.dataset.shapes(None):
+            return self
+        return self._others.setdefault(tuple(row), dataclasses.replace(self, dataset=dataset))
 
     def row_cost(self, rows: int) -> RowCost:
         rows = ONE_ROW if self.per_example else rows

@@ -35,7 +35,7 @@ def begin(problem: Problem, start: Start) -> State:
         method=problem.method.init(params, Loss(problem.on_all_rows, problem.rows, NO_CONTEXT)),
         clock=Clock(zero, zero, zero),
         status=xp.int32(RUNNING),
-        sums=Sums(sums, sums, zero),
+        sums=Sums(sums, sums, zero, zero),
         trend=Trend(
             first=nothing,
             previous=infinity,

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._backend import Scalar, to_host, while_loop
+from jaxgd._backend import Scalar, is_key, to_host, while_loop
 from jaxgd._data.placement import Placement
 from jaxgd._loop.advance import advance
 from jaxgd._loop.problem import Problem
@@ -95,8 +95,9 @@ class Run:
 
     def _copy_of_state(self) -> State:
         stepping = self.state.without_origin()
-        if self.problem.steps_on_host:
-            return jax.tree.map(np.array, stepping)._replace(origin=self.state.origin)
+        if self.problem.steps_on_host or self.problem.settings.reads_loader:
+            copy = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.array(leaf), stepping)
+            return copy._replace(origin=to_host(self.state.origin))
         return self.placement.copy(stepping)._replace(origin=self.placement.put(self.state.origin))
 
     def recorded_metrics(self) -> Metrics:

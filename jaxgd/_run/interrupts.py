@@ -1,10 +1,12 @@
 """Holds signals back while a run is in no state to be read or saved."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -14,14 +16,19 @@ def deferred(*numbers: int) -> Iterator[list[int]]:
     A second Ctrl-C does not wait.
     """
     noted: list[int] = []
+    handlers: dict[int, Any] = {}
+    process = os.getpid()
 
     def note(number: int, frame: FrameType | None) -> None:
+        if os.getpid() != process:  # a loader's forked worker, which would never answer
+            signal.signal(number, handlers[number])
+            signal.raise_signal(number)
+            return
         if number == signal.SIGINT and number in noted:
             noted.clear()
             raise KeyboardInterrupt
         noted.append(number)
 
-    handlers = {}
     if threading.current_thread() is threading.main_thread():
         for number in numbers:
             if signal.getsignal(number) not in (None, signal.SIG_IGN):

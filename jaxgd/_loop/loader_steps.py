@@ -1,0 +1,66 @@
+"""Steps in a run that reads a loader. The host drives them, and they return NumPy arrays."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jaxgd._backend import Scalar, to_host
+from jaxgd._data.loader_rows import LoaderRows
+from jaxgd._data.rows import Resident
+from jaxgd._loop import steps
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import State
+from jaxgd._methods.contract import Step
+from jaxgd._staging.cache import bound
+from jaxgd._trees import Leaves, Tree
+
+T = TypeVar("T")
+
+
+def stepped(function: Callable[..., T], problem: Problem, *args: Tree) -> T:
+    """`function(problem, *args)`: in line, or as a program of its own between reads of a loader."""
+    if not problem.settings.reads_loader:
+        return function(problem, *args)
+    return to_host(bound(function, problem.for_steps())(*args))
+
+
+def full_step(problem: Problem, state: State) -> tuple[State, Step]:
+    """A step on all the rows, which may be a loader's only batch."""
+    rows = problem.rows
+    if problem.steps_on_host:
+        return steps.take_step(problem, state, rows)
+    if isinstance(rows, LoaderRows):
+        (stack,) = rows.to_train(int(state.clock.epoch), 0, 1, 1)
+        problem, rows = problem.for_steps(stack.shapes), Resident([x[0] for x in stack.leaves])
+    return stepped(steps.take_step, problem, state, rows)
+
+
+def mini_batch_steps(problem: Problem, state: State, stop: Scalar) -> steps.Blocks:
+    """Steps up to position `stop` of the epoch, as `steps.hot_batches` does."""
+    rows, last = problem.rows, None
+    if not isinstance(rows, LoaderRows):
+        return stepped(steps.hot_batches, problem, state, stop)
+    epoch, start, count = int(state.clock.epoch), int(state.clock.batch), problem.batching.steps
+    for stack in rows.to_train(epoch, start, int(stop), count):
+        clock, filled = state.clock, np.int32(stack.filled)
+        jax.block_until_ready(state.sums.skipped)  # reading runs one stack ahead, and no further
+        program = bound(_on_stack, problem.for_steps(stack.shapes))
+        stepping, last = program(state, stack.leaves, filled)
+        clock = clock._replace(step=clock.step + filled, batch=clock.batch + filled)
+        state = steps.with_stepping(state, stepping)._replace(clock=clock)
+    if stop == count:
+        return to_host(steps.Blocks(state, last, None, stop))
+    # In mid-epoch the parameters can stay on the device.
+    sums, trend = to_host((state.sums, state.trend))
+    return steps.Blocks(state._replace(sums=sums, trend=trend), last, None, stop)
+
+
+def _on_stack(
+    problem: Problem, state: State, stack: Leaves, filled: Scalar
+) -> tuple[Tree, steps.Last | None]:
+    first, last = state.clock.batch, steps.no_last_step(problem, state)
+    state, latest = steps.hot_loop(problem, state, last, stack, first, first + filled)
+    sums = steps.carried_over(state.sums, state.clock.batch % problem.batching.block == 0)
+    return steps.stepping_of(state._replace(sums=sums)), latest
