@@ -224,6 +224,8 @@ def check_convexity(
     if not 0 < radius < math.inf:
         raise ValueError(f"radius must be a positive number, but is {radius!r}.")
     prepared = prepare(Call(loss, params, data, seed=seed))
+    if prepared.problem.settings.reads_loader:
+        raise ValueError("A test of convexity needs its data as arrays, but data is a loader.")
     key = jax.random.wrap_key_data(jnp.asarray(prepared.start.seed), impl="threefry2x32")
     keys = jax.random.split(key, checks.whole_number("samples", samples) or 1)
     excess, tested, ends = _worst_segment(

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd._api.objectives import ObjectiveBuilder
+from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import HeldOut
 from jaxgd._options import Validation
@@ -28,7 +29,10 @@ def held_out_of(
     found, expected = (
         [row.shape for row in data.shapes(None)] for data in (source.dataset, training)
     )
-    if found != (expected := expected[: len(expected) - training.weighted]):
+    expected = expected[: len(expected) - training.weighted]
+    has_loader = source.loader is not None or isinstance(builder.batching, LoaderBatching)
+    # A loader's rows may differ in length from batch to batch.
+    if list(map(len, found)) != list(map(len, expected)) if has_loader else found != expected:
         raise ValueError(
             f"Rows of the validation data have shapes {found}, but those of data {expected}."
         )

@@ -44,6 +44,7 @@ _STATE: Table = {
     "sums/block": "sums.block",
     "sums/epoch": "sums.epoch",
     "sums/skipped": "sums.skipped",
+    "sums/shortfall": "sums.shortfall",
     "loss/first": "trend.first",
     "loss/previous": "trend.previous",
     "loss/lowest": "trend.lowest",
@@ -100,7 +101,7 @@ _METHODS: dict[type, Table] = {
     },
 }
 # A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
-_OPTIONAL = ("rule", "epoch_start", "last_move", "validation/", "evaluation/")
+_OPTIONAL = ("rule", "epoch_start", "last_move", "sums/shortfall", "validation/", "evaluation/")
 
 
 def state_table(method: Method) -> Table:

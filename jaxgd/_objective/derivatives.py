@@ -4,13 +4,20 @@ They take the loss and a point and nothing else, so every method, stop rule and 
 Points stay in leaves: XLA compiles equal kernels once, and slices of one vector are all unequal.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import numpy as np
 
 from jaxgd._backend import namespace
+from jaxgd._data.loader_rows import LoaderRows
+from jaxgd._objective.loader_pass import LoaderPass
 from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
 from jaxgd._staging.cache import RecentlyUsed, bound
 from jaxgd._trees import Leaves
+
+T = TypeVar("T")
 
 _WORKING_ELEMENTS = 2**24  # the most that products taken together may hold in one intermediate
 # Operations in one value of the loss, below which a call is mostly dispatch and optimizing its code
@@ -21,16 +28,22 @@ _hessian_notes: RecentlyUsed[list[bool]] = RecentlyUsed(128)
 
 def value_program(loss: Loss, params: Leaves) -> bound[Outputs]:
     """Like the next two, it is to be called with points in the namespace of `params`."""
-    return bound(value, loss.in_plain_chunks(), tiny=_is_tiny(loss, params, _TINY_OTHER))
+    return _program(value, loss.in_plain_chunks(), tiny=_is_tiny(loss, params, _TINY_OTHER))
 
 
 def gradient_program(loss: Loss, params: Leaves) -> bound[tuple[Outputs, Leaves]]:
-    return bound(gradient, loss, tiny=_is_tiny(loss, params, _TINY_GRADIENT))
+    return _program(gradient, loss, tiny=_is_tiny(loss, params, _TINY_GRADIENT))
 
 
 def hessian_program(loss: Loss, params: Leaves, size: int) -> bound[Leaves]:
     """For a use of about `size` products."""
-    return bound(hessian_products, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / size))
+    return _program(hessian_products, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / size))
+
+
+def _program(function: Callable[..., T], loss: Loss, tiny: bool) -> bound[T]:
+    if isinstance(loss.rows, LoaderRows):
+        return LoaderPass(function, loss)
+    return bound(function, loss, tiny=tiny)
 
 
 def has_hessian(loss: Loss) -> bool:

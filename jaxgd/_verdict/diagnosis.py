@@ -1,6 +1,7 @@
 """Finds out why a run diverged or stalled, for its message."""
 
 import enum
+import itertools
 import math
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._backend import Scalar
-from jaxgd._data.rows import Batching, Rows
+from jaxgd._data.loader_rows import LoaderRows
+from jaxgd._data.rows import Batching
 from jaxgd._objective import derivatives
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
+from jaxgd._objective.loader_pass import batch_losses
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._objective.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
@@ -60,7 +63,7 @@ def fault_at_start(loss: Loss, start: Leaves) -> Diagnosis | None:
     is_finite = math.isfinite(outputs.value)
     if leaf is None and is_finite:
         return None
-    if place := _first_bad_row(loss.rows):
+    if place := _first_bad_row(loss):
         return found(Cause.DATA, *place)
     cause = Cause.GRADIENT_AT_START if is_finite else Cause.LOSS_AT_START
     return found(cause, leaf or 0)
@@ -70,6 +73,9 @@ def stable_rate(loss: Loss, params: Leaves, batching: Batching, seed: Scalar) ->
     """One over the greatest curvature that a step meets: small batches are the steepest."""
     if batching.is_full:
         steepest = _steepest(loss, params)
+    elif isinstance(loss.rows, LoaderRows):
+        batches = itertools.islice(batch_losses(loss), _BATCHES_TRIED)
+        steepest = max(_steepest(batch, params) for batch in batches)
     else:
         steepest = _steepest_batch(loss, params, batching, seed)
     return found(Cause.RATE, rate=1 / float(steepest) if 0 < steepest < np.inf else 0)
@@ -106,11 +112,17 @@ def _first_bad_leaf(leaves: Leaves) -> int | None:
     return next((at for at, leaf in enumerate(leaves) if not np.isfinite(leaf).all()), None)
 
 
-def _first_bad_row(rows: Rows) -> tuple[int, int] | None:
-    for start in range(0, rows.count, 2**16):
-        for at, leaf in enumerate(rows.slice(start, min(2**16, rows.count - start))):
+def _first_bad_row(loss: Loss) -> tuple[int, int] | None:
+    rows, start = loss.rows, 0
+    if isinstance(rows, LoaderRows):
+        parts = (batch.rows.slice(0, batch.rows.count) for batch in batch_losses(loss))
+    else:
+        parts = (rows.slice(at, min(2**16, rows.count - at)) for at in range(0, rows.count, 2**16))
+    for part in parts:
+        for at, leaf in enumerate(part):
             if jnp.issubdtype(leaf.dtype, jnp.inexact) and not np.isfinite(leaf).all():
                 return at, start + int(np.argwhere(~np.isfinite(leaf))[0, 0])
+        start += len(part[0]) if part else 0
     return None
 
 
