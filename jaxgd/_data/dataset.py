@@ -92,7 +92,8 @@ def with_weights(dataset: Dataset, weights: Any) -> Dataset:
 
 def is_on_disk(leaf: Any) -> bool:
     """Whether `leaf` is a large memmap, or reads like one, as HDF5 and zarr arrays do."""
-    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, np.memmap)
+    is_mapped = isinstance(leaf, np.memmap) and leaf.mode is not None  # a copy keeps the class
+    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not is_mapped
     if (
         in_memory
         or hasattr(leaf, "to_numpy")

@@ -71,7 +71,10 @@ class _Stored:
         whole = array
         while isinstance(getattr(whole, "base", None), np.ndarray):
             whole = whole.base
-        if not isinstance(whole, np.memmap) or whole.mode == "c" or not array.flags.c_contiguous:
+        # A copy of a memmap has its class, but no mode and no file.
+        if not isinstance(whole, np.memmap) or whole.mode in ("c", None):
+            return
+        if not array.flags.c_contiguous:
             return
         self._offset = whole.offset + array.ctypes.data - whole.ctypes.data
         with contextlib.suppress(OSError):
