@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from jaxgd import Callback, minimize
+from jaxgd._checkpoint import identity
 from jaxgd._data import dataset as data
 from jaxgd._data import plan
 from jaxgd._data.streamed import Block, Feed, Streamed
@@ -55,6 +56,57 @@ def test_slices_of_a_memmap_and_a_file_that_was_replaced(on_disk):
     assert_allclose(step(stored[99:], Y[99:]), X[99:].T @ Y[99:] / len(Y[99:]), rtol=1e-5)
     os.replace(on_disk(-X).filename, stored.filename)
     assert_allclose(step(stored, Y), X.T @ Y / len(Y), rtol=1e-5)
+
+
+def test_a_copy_of_a_memmap_is_data_in_memory(on_disk):
+    copy, expected = on_disk(X).astype(np.float32), X.T @ Y / len(Y)
+    assert_allclose(fit(squared, (copy, Y), learning_rate=1, epochs=1).params, expected, rtol=1e-5)
+    beside = fit(data=(copy, on_disk(Y)), learning_rate=1, epochs=1)
+    assert_allclose(beside.params, expected, rtol=1e-5)
+
+
+def test_a_checkpoint_notices_one_edited_row_on_disk(on_disk, tmp_path):
+    rows = np.load(on_disk(np.zeros(100_000)).filename, mmap_mode="r+")
+    options = {"batch_size": 1000, "learning_rate": 0.1, "checkpoint": tmp_path / "run"}
+    run = lambda epochs: minimize(lambda w, y: (w - y) ** 2, 1.0, rows, epochs=epochs, **options)
+    run(1)
+    assert run(2).epochs == 2
+    rows[100] = 1e-9
+    with pytest.raises(ValueError, match="differs in its data"):
+        run(3)
+
+
+@pytest.mark.parametrize(("kept", "noise"), [(5003, 0), (4992, 0), (5003, 0.1)])
+def test_a_checkpoint_knows_the_labels_of_a_loader_that_shuffles(kept, noise, tmp_path):
+    rng = np.random.default_rng(0)
+
+    class Shuffling:
+        def __init__(self, labels):
+            self.labels = labels
+
+        def __iter__(self):
+            for rows in np.split(rng.permutation(5003)[:kept], range(64, kept, 64)):
+                yield X[rows] + noise * rng.normal(size=3), self.labels[rows]
+
+    run = lambda labels, epochs: fit(
+        squared, Shuffling(labels), learning_rate=0.01, epochs=epochs, checkpoint=tmp_path
+    )
+    run(Y, 1)
+    with pytest.raises(ValueError, match="differs in its data"):
+        run(-Y, 2)
+    assert run(Y, 2).epochs == 2
+
+
+def test_a_save_without_the_newer_digests_is_recognised(on_disk, tmp_path, monkeypatch):
+    def as_it_was(source, identify=identity.loader_identity):
+        return source.loader and {key: identify(source)[key] for key in ("rows", "opening")}
+
+    for name, rows in (("disk", (on_disk(X), Y)), ("loader", Batches())):
+        options = STEPS | {"data": rows, "checkpoint": tmp_path / name}
+        with monkeypatch.context() as patch:
+            patch.setattr(identity, "loader_identity", as_it_was)
+            fit(**options)
+        assert fit(**options | {"epochs": 3}).epochs == 3
 
 
 def test_each_epoch_visits_every_row_once(on_disk):

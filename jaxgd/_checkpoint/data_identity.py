@@ -6,9 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd._checkpoint.fingerprint import Fingerprint, fingerprint, shares_fewer_rows
 from jaxgd._checkpoint.schema import on_host
+from jaxgd._data.dataset import Dataset
+from jaxgd._data.disk import ArrayReader
+from jaxgd._data.loader import Loader
 from jaxgd._data.source import Source
+from jaxgd._data.streamed import IN_STORED_ORDER, Request
 from jaxgd._trees import Tree
+
+_REPEATS = 3  # further passes over a loader that must bear out a difference
+_BLOCK_BYTES = 2**23
 
 
 def digest(tree: Tree) -> str:
@@ -31,22 +39,57 @@ def data_digest(source: Source) -> str | None:
 
 
 def loader_identity(source: Source) -> dict[str, Any] | None:
+    """What `data_digest` leaves out of data that is streamed, from disk or from a loader."""
     if (loader := source.live_loader) is None:
-        return None
+        return {"contents": _digest_on_disk(source.dataset)} if source.is_streamed else None
     return {
         "rows": None if loader.may_go_on else loader.dataset.rows,
         "opening": digest(loader.opening),
+        "batches": loader.count,
+        "fingerprint": list(fingerprint(loader)),
     }
 
 
 def is_another_loader(saved: Any, current: Any, source: Source) -> bool:
-    if source.loader is None or saved is None or current is None:
+    """An older save lacks some of the keys, and is judged by those that it has."""
+    if saved is None or current is None:
         return False
-    if saved["rows"] and current["rows"] and saved["rows"] != current["rows"]:
+    if (loader := source.live_loader) is None:
+        return saved.get("contents", current["contents"]) != current["contents"]
+    if "contents" in saved:
         return True
-    # Another first batch proves nothing of a loader that shuffles or augments.
-    repeats = lambda loader: digest(next(iter(loader))) == current["opening"]
-    return saved["opening"] != current["opening"] and all(map(repeats, [source.loader] * 3))
+    # A difference proves nothing of a loader that shuffles or augments, unless it persists.
+    if saved["opening"] != current["opening"]:
+        openings = (digest(next(iter(loader))) for _ in range(_REPEATS))
+        if all(opening == current["opening"] for opening in openings):
+            return True
+    if saved.get("batches") == current["batches"]:
+        return _has_other_rows(loader, *(Fingerprint(*x["fingerprint"]) for x in (saved, current)))
+    # Under `max_steps` the counts may say only how far the loader was read.
+    is_whole = saved["rows"] and current["rows"]
+    return bool(is_whole) and ("batches" in saved or saved["rows"] != current["rows"])
+
+
+def _has_other_rows(loader: Loader, saved: Fingerprint, current: Fingerprint) -> bool:
+    totals = lambda found: set(enumerate([found.rows, *found.sums]))
+    changed, is_apart = totals(current) - totals(saved), saved.sample != current.sample
+    for _ in range(_REPEATS):
+        if not (changed or is_apart):
+            break
+        again = fingerprint(loader)
+        changed &= totals(again)
+        # A loader that shuffles and drops its last rows never gives the same totals twice.
+        is_apart &= shares_fewer_rows(current.sample, saved.sample, again.sample)
+    return bool(changed) or is_apart
+
+
+def _digest_on_disk(dataset: Dataset) -> str:
+    read, hashers = ArrayReader(dataset), [hashlib.sha256() for _ in dataset.leaves]
+    size = max(1, _BLOCK_BYTES // dataset.row_bytes)
+    for start in range(0, dataset.rows, size):
+        for hasher, leaf in zip(hashers, read(Request((), IN_STORED_ORDER, start, size)).leaves):
+            hasher.update(leaf.ravel().view(np.uint8).data)
+    return hashlib.sha256(b"".join(hasher.digest() for hasher in hashers)).hexdigest()
 
 
 def _as_used(leaf: Any) -> np.ndarray:
