@@ -31,6 +31,13 @@ def test_a_callbacks_error_leaves_a_result_and_a_save(kind, tmp_path):
     assert_same_run(fit(epochs=2, resume=caught.value.result, **STEPS), fit(epochs=5, **STEPS))
 
 
+@pytest.mark.filterwarnings("error::jaxgd.ConvergenceWarning")
+def test_a_warning_that_is_raised_carries_the_result():
+    with pytest.raises(jaxgd.ConvergenceWarning) as caught:
+        jaxgd.minimize(lambda x: -x, 0.0, learning_rate=1.0, stop=None)
+    assert caught.value.result.params == 10_000
+
+
 class Failing:
     """Fails from its fifth pass on."""
 

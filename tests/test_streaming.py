@@ -195,6 +195,7 @@ def test_a_checkpoint_knows_its_loader(tmp_path):
     [
         ((X[:16, :2], Y[:16]), "Rows of batch 2"),
         ((X[:16], Y[:15]), "16 rows but"),
+        ((None, None), "no arrays in batch 2"),
         ((X[:16], np.ma.masked_greater(Y[:16], 0)), "masked"),
         ((X[:16], np.where(Y[:16] > 0, 1e300, 0)), "float32 cannot hold"),
     ],

@@ -69,7 +69,11 @@ def execute(call: Call, options: RunOptions) -> Result:
     if result.status in (Status.DIVERGED, Status.STALLED) or (
         result.status == Status.BUDGET and out_of_steps
     ):
-        warnings.warn(result.message, ConvergenceWarning, stacklevel=outside_level())
+        try:
+            warnings.warn(result.message, ConvergenceWarning, stacklevel=outside_level())
+        except ConvergenceWarning as error:  # the user's filters made it one
+            failures.attach(error, result)
+            raise
     return result
 
 

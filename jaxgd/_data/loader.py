@@ -116,12 +116,14 @@ class Loader:
         # The usual case, in a fraction of the time that the full checks take.
         if _form(structure, leaves) in self._plain:
             return leaves
-        if all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in given):
+        if given and all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in given):
             return []
         return self._checked(batch, f"batch {number} of {self._label}")
 
     def _checked(self, batch: Any, name: str) -> Leaves:
         dataset = read_data(batch, name)
+        if not dataset.leaves:
+            raise ValueError(f"There are no arrays in {name}, which is {batch!r:.80}.")
         first = self._first = self._first or dataset
         kinds = [[(row.ndim, row.dtype) for row in data.shapes(None)] for data in (dataset, first)]
         if dataset.structure != first.structure or kinds[0] != kinds[1]:

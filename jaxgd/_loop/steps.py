@@ -46,7 +46,7 @@ def batch_step(problem: Problem, state: State, batch: Leaves) -> tuple[State, La
         terms = jax.tree.map(lambda term: rows.count / size * term, terms)
         sums = sums._replace(shortfall=sums.shortfall + jnp.where(finite, size - rows.count, 0))
     block = jax.tree.map(lambda total, term: total + jnp.where(finite, term, 0), sums.block, terms)
-    sums = sums._replace(block=block, skipped=sums.skipped + ~finite)
+    sums = sums._replace(block=block, skipped=sums.skipped + (~finite).astype(jnp.int32))
     last = Last(taken.gradient, taken.move if watches_last_move(problem) else None)
     return state._replace(sums=sums), last
 

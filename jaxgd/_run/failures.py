@@ -54,10 +54,14 @@ def carrying_result(run: Run, sources: list[Source], notes: Notes) -> Iterator[N
         yield
     except BaseException as error:
         if run.is_intact:
-            with contextlib.suppress(AttributeError):  # a frozen exception
-                error.result = Result(_LateRecord(run, sources), notes)  # type: ignore[attr-defined]
-                error.add_note(_NOTE)
+            attach(error, Result(_LateRecord(run, sources), notes))
         raise
+
+
+def attach(error: BaseException, result: Result) -> None:
+    with contextlib.suppress(AttributeError):  # a frozen exception
+        error.result = result  # type: ignore[attr-defined]
+        error.add_note(_NOTE)
 
 
 @dataclasses.dataclass
