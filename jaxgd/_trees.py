@@ -68,6 +68,11 @@ def cast_like(tree: T, model: Tree) -> T:
     return jax.tree.map(cast, tree, model)
 
 
+def detached(tree: T) -> T:
+    """With copies of its NumPy arrays, which their owner could change in place."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def total(leaves: Leaves, term: Callable[[Any], Any] = lambda leaf: leaf) -> Scalar:
     """The sum of `term` over every element."""
     xp = namespace(leaves)

@@ -1,6 +1,7 @@
 """Takes a call from its arguments to its result, on the host or as one traced program."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ from jaxgd._result.messages import Notes
 from jaxgd._result.record import Record
 from jaxgd._result.result import Result
 from jaxgd._run.callbacks import Calling, checked_callbacks
+from jaxgd._run.debugging import Debugging
 from jaxgd._run.driver import Hook, Run, drive
 from jaxgd._run.implicit import run_differentiably
 from jaxgd._run.progress import Progress, is_watched
+from jaxgd._run.replacing import DataReplacer
 from jaxgd._status import MOST_STEPS, Status
 from jaxgd._trees import Tree
 from jaxgd._verdict.diagnosis import Diagnosis
@@ -58,7 +61,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         state, end = first_state(prepared, options.resume)
         if prepared.problem.settings.is_traced:
             return Result(_traced(prepared, state, end, options), notes)
-        record = _on_host(prepared, state, int(end), options, notes)
+        record = _on_host(call, prepared, state, int(end), options, notes)
     result = Result(_with_user_shardings(record, call.params), notes)
     out_of_steps = notes.default_budget or result.steps == MOST_STEPS
     if result.status in (Status.DIVERGED, Status.STALLED) or (
@@ -83,7 +86,7 @@ def _traced(prepared: Prepared, state: State, end: Scalar, options: RunOptions) 
 
 
 def _on_host(
-    prepared: Prepared, state: State, end: int, options: RunOptions, notes: Notes
+    call: Call, prepared: Prepared, state: State, end: int, options: RunOptions, notes: Notes
 ) -> Record:
     earlier = {} if options.resume is None else options.resume._record.metrics
     metrics = {name: (list(steps), list(values)) for name, (steps, values) in earlier.items()}
@@ -91,7 +94,10 @@ def _on_host(
         s.is_streamed for s in prepared.sources
     )
     run = Run(prepared.problem, state, end, prepared.layout, prepared.placement, metrics, can_fail)
-    hooks: list[Hook] = [Calling(callback) for callback in options.callbacks]
+    retrace = lambda data: prepare(dataclasses.replace(call, data=data)).problem
+    with_data = DataReplacer(prepared.sources[0].dataset, retrace)
+    hooks: list[Hook] = [Calling(callback, with_data) for callback in options.callbacks]
+    hooks.append(Debugging())
     if options.progress or (options.progress is None and is_watched()):
         hooks.append(Progress(at_once=bool(options.progress)))
     saving = options.checkpoint and Saving(options.checkpoint, run, prepared.sources, notes)

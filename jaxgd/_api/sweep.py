@@ -76,7 +76,8 @@ def sweep(
     chosen = requested_placement(device, data) or Placement(default_platform())
     if is_loader(data, loss) or (dataset := read_data(data)).on_disk:
         raise ValueError("A sweep needs its data in memory. Load it with np.array(...).")
-    if chosen.mesh is None:  # once, not once for each group
+    has_labels = dataset.columns or dataset.indexes  # which validation and weights must match
+    if chosen.mesh is None and not has_labels:  # once, not once for each group
         data = jax.tree.unflatten(dataset.structure, chosen.put_rows(dataset.leaves, False))
 
     def arguments(values: dict[str, Any], start: Any) -> dict[str, Any]:

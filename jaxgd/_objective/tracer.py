@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxgd._checks import explaining_trace_errors
 from jaxgd._data.dataset import Dataset
+from jaxgd._data.integers import refuse_rounded_integers
 from jaxgd._data.plan import RowCost
 from jaxgd._data.rows import Chunking
 from jaxgd._objective.layout import Layout
@@ -60,6 +61,7 @@ class LossTracer:
     def _loss_on(self, rows: int) -> Traced:
         if rows not in self._traces:
             self._traces[rows] = traced = self._trace(self._outputs, self.name, rows)
+            refuse_rounded_integers(self.dataset, traced, self._inputs(rows))
             later = len(jax.tree.leaves(self._inputs(rows)[1:]))
             if (
                 rows > 1

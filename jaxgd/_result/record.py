@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxgd._backend import Array, Scalar
 from jaxgd._loop.state import Clock, State
 from jaxgd._objective.layout import Layout
@@ -27,7 +29,7 @@ class Record(NamedTuple):
     history: dict[str, Tree]
     diagnosis: Diagnosis
     metrics: Metrics
-    state: State | None  # for `resume`, without the history
+    state: State | dict[str, np.ndarray]  # for `resume`: without the history, or as it was saved
 
     @classmethod
     def of(
