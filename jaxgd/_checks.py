@@ -57,8 +57,8 @@ def seed_bits(seed: Any) -> Any:
     if isinstance(seed, jax.Array | np.ndarray):
         if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.shape == ():
             return jax.random.key_data(seed)[:2]
-        if seed.shape == (2,) and seed.dtype == np.uint32:
-            return seed
+        if seed.shape in ((2,), (4,)) and seed.dtype == np.uint32:  # raw threefry and rbg keys
+            return seed[:2] if isinstance(seed, jax.core.Tracer) else np.array(seed)[:2]
         if seed.shape == () and seed.dtype.kind in "iu":
             return jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
     raise TypeError(f"seed must be an integer or a PRNG key, but is {seed!r}.")

@@ -2,14 +2,23 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd._api.objectives import ObjectiveBuilder
+from jaxgd._backend import is_key
+from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import HeldOut
+from jaxgd._objective import derivatives
+from jaxgd._objective.loss import Loss, Objective
+from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Validation
+from jaxgd._staging.cache import compiled
 from jaxgd._status import MOST_STEPS
+from jaxgd._trees import Leaves, Tree, is_traced
 
 
 def held_out_of(
@@ -25,13 +34,55 @@ def held_out_of(
         open_source(validation.data, builder.tracer.loss, "validation data"),
         builder.tracer.dataset,
     )
-    found, expected = (
-        [row.shape for row in data.shapes(None)] for data in (source.dataset, training)
-    )
-    if found != (expected := expected[: len(expected) - training.weighted]):
+    source.dataset = source.dataset.with_columns_of(training)
+    if (found := source.dataset.row_shapes()) != (expected := training.row_shapes()):
         raise ValueError(
             f"Rows of the validation data have shapes {found}, but those of data {expected}."
         )
     tracer = dataclasses.replace(builder.evaluator(), dataset=source.dataset, grad=None)
     objective = builder.placement.put(builder.build(tracer, source))
+    if not source.is_streamed:
+        _refuse_missing_values(tracer, objective)
     return HeldOut(objective, source.rows(builder.placement, split=True), waits), [source]
+
+
+def _refuse_missing_values(tracer: LossTracer, objective: Objective) -> None:
+    """They would make every epoch look no better than the last. A loss may mask them, though."""
+    dataset = tracer.dataset
+    flawed = [at for at, leaf in enumerate(dataset.leaves) if _has_missing_values(leaf)]
+    if not flawed or is_traced((objective, dataset.leaves)):
+        return
+
+    def is_finite_on(leaves: Leaves) -> bool:
+        with jax.ensure_compile_time_eval():
+            params, context = jax.tree.map(_concrete, (tracer.params, tracer.context))
+            loss = Loss(objective, Resident(leaves), context)
+            return bool(np.isfinite(compiled(derivatives.value)(loss, params).value))
+
+    def filled(places: list[int]) -> Leaves:
+        fill = lambda leaf: np.where(np.isfinite(leaf), leaf, np.ones((), leaf.dtype))
+        return [fill(leaf) if at in places else leaf for at, leaf in enumerate(dataset.leaves)]
+
+    if not is_finite_on(filled(flawed)):  # then the data is not the cause
+        return
+    for at in flawed:
+        if not is_finite_on(filled([other for other in flawed if other != at])):
+            leaf = np.asarray(dataset.leaves[at])
+            place = tuple(np.argwhere(~np.isfinite(leaf))[0])
+            raise ValueError(
+                f"{dataset.names[at]} holds {leaf[place]} in row {place[0]}, so the validation loss"
+                " is not finite. Drop or fill in such rows, or mask them in the loss."
+            )
+
+
+def _has_missing_values(leaf: Tree) -> bool:
+    if is_traced(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return False
+    return getattr(leaf, "is_fully_addressable", True) and not np.isfinite(np.asarray(leaf)).all()
+
+
+def _concrete(leaf: Tree) -> Tree:
+    """Itself, or a stand-in if only its shape is known."""
+    if not isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return leaf
+    return (jnp.zeros if is_key(leaf) else np.ones)(leaf.shape, leaf.dtype)

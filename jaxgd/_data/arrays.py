@@ -9,6 +9,12 @@ from jaxgd._data.sparse import SparseRows
 
 _X64 = "or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
 _MOST_PADDING, _PADDING_ALLOWANCE = 10, 2**26
+EXACT_UP_TO = 2**24  # float32 holds every integer up to here
+
+
+def in_native_order(dtype: Any) -> Any:
+    """JAX takes no other byte order, and FITS and netCDF files are big-endian."""
+    return dtype if getattr(dtype, "isnative", True) else dtype.newbyteorder("=")
 
 
 def as_numeric(name: str, leaf: Any) -> Any:
@@ -22,8 +28,15 @@ def as_numeric(name: str, leaf: Any) -> Any:
         return jax.numpy.asarray(leaf)
     except ValueError as error:
         raise ValueError(f"{name} has rows of unequal length. Pad them to one length.") from error
-    if array.dtype.kind in "biufc" or jax.numpy.issubdtype(array.dtype, jax.numpy.floating):
-        return array
+    # Beside numbers, polars turns dates into counts of days or microseconds.
+    has_dates = hasattr(leaf, "schema") and any(
+        getattr(dtype, "is_temporal", bool)() for dtype in getattr(leaf, "dtypes", ())
+    )
+    is_numeric = array.dtype.kind in "biufc" or jax.numpy.issubdtype(
+        array.dtype, jax.numpy.floating
+    )
+    if is_numeric and not has_dates:
+        return array.astype(in_native_order(array.dtype), copy=False)
     if hasattr(leaf, "columns"):
         labelled = leaf.items() if hasattr(leaf, "items") else zip(leaf.columns, leaf)  # polars
         return np.column_stack(
@@ -44,8 +57,9 @@ def as_numeric(name: str, leaf: Any) -> Any:
 
 def check_cast(name: str, array: np.ndarray) -> None:
     """Refuses data that JAX's 32-bit types would wreck."""
-    target = jax.dtypes.canonicalize_dtype(array.dtype)
-    if target == array.dtype or not array.size or target.kind == "c":
+    dtype = in_native_order(array.dtype)
+    target = jax.dtypes.canonicalize_dtype(dtype)
+    if target == dtype or not array.size or target.kind == "c":
         return
     if target.kind in "iu":
         limits = np.iinfo(target)
@@ -54,24 +68,33 @@ def check_cast(name: str, array: np.ndarray) -> None:
                 f"{name} holds integers up to {np.abs(array).max()}, past what {target} can hold."
                 f" Subtract an offset or convert to scaled floats, {_X64}."
             )
-        return
+    elif wrecked := wrecked_column(name, array):
+        raise ValueError(f"{wrecked}. Subtract their mean or rescale them, {_X64}.")
+
+
+def wrecked_column(name: str, array: np.ndarray) -> str | None:
+    """The start of a sentence on the first column that float32 would wreck, if there is one."""
+    if not array.size:
+        return None
     # A sample finds the few columns worth a full look.
     sample = array[:: max(1, len(array) // 64)].reshape(-1, array.size // len(array))
     with np.errstate(all="ignore"):
         size = np.fmax.reduce(np.abs(sample))
         spread = np.fmax.reduce(sample) - np.fmin.reduce(sample)
-        suspects = (size > 2**24) | ((spread < 1e-3 * size) & (spread > 1e-13 * size))
+        suspects = size > EXACT_UP_TO
+        if array.dtype.kind == "f":
+            suspects |= (spread < 1e-3 * size) & (spread > 1e-13 * size)
     for column in np.flatnonzero(suspects):
         values = np.reshape(array, (len(array), -1))[:, column]
-        if _collapses(values[np.isfinite(values)]):
+        if collapses(values[np.isfinite(values)]):
             where = f"column {column} of {name}" if array.ndim == 2 else name
-            raise ValueError(
-                f"{where} has values near {size[column]:.4g} that float32 cannot hold or tell"
-                f" apart. Subtract their mean or rescale them, {_X64}."
+            return (
+                f"{where} has values near {size[column]:.4g} that float32 cannot hold or tell apart"
             )
+    return None
 
 
-def _collapses(values: np.ndarray) -> bool:
+def collapses(values: np.ndarray) -> bool:
     with np.errstate(over="ignore"):
         cast = values.astype(np.float32)
     if not np.isfinite(cast).all():
@@ -84,7 +107,11 @@ def _collapses(values: np.ndarray) -> bool:
     return bool((head % 1 == 0).all()) and len(np.unique(cast[:4096])) < len(np.unique(head)) / 2
 
 
-def as_sparse_rows(name: str, matrix: Any) -> SparseRows:
+def as_sparse_rows(name: str, matrix: Any) -> SparseRows | np.ndarray:
+    if matrix.ndim == 1:  # one value for each row, so no larger when dense
+        return matrix.toarray()
+    if matrix.ndim > 2:
+        raise ValueError(f"{name} is sparse with {matrix.ndim} axes, but can have two at most.")
     matrix = matrix.tocsr()
     (rows, width), lengths = matrix.shape, np.diff(matrix.indptr)
     longest = int(lengths.max(initial=1))

@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+import mmap
 import numbers
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd._data.arrays import as_numeric, as_sparse_rows, check_cast
+from jaxgd._data.arrays import as_numeric, as_sparse_rows, check_cast, in_native_order
+from jaxgd._data.labels import Columns, column_order, index_of, refuse_reordered_rows
+from jaxgd._data.sparse import SparseRows
 from jaxgd._trees import Leaves, is_traced
 
 LOADED_UP_TO = 2**26  # bytes; a smaller array on disk is simply read
@@ -21,6 +24,9 @@ class Dataset:
     names: tuple[str, ...]
     rows: int
     weighted: bool = False  # if so the last leaf holds the weights
+    # Of the leaves that were data frames: column labels by place, and row labels by name.
+    columns: dict[str, Columns] = dataclasses.field(default_factory=dict)
+    indexes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def on_disk(self) -> bool:
@@ -36,10 +42,30 @@ class Dataset:
         return [
             jax.ShapeDtypeStruct(
                 (*axis, *leaf.shape[1:]),
-                jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True),
+                jax.dtypes.canonicalize_dtype(
+                    in_native_order(leaf.dtype), allow_extended_dtype=True
+                ),
             )
             for leaf in self.leaves
         ]
+
+    def row_shapes(self) -> list[tuple[int, ...]]:
+        """As the loss sees them: without weights, and with a sparse row as wide as its matrix."""
+        row = self.structure.unflatten(self.shapes(None)[: self.structure.num_leaves])
+        return [x.shape for x in jax.tree.leaves(row, lambda x: isinstance(x, SparseRows))]
+
+    def with_columns_of(self, training: "Dataset") -> "Dataset":
+        """With the columns of its frames in the order that they have in `training`."""
+        if not self.columns or not training.columns:
+            return self
+        located = jax.tree.leaves_with_path(self.structure.unflatten(self.leaves))
+        leaves = []
+        for name, (path, leaf) in zip(self.names, located):
+            found, expected = (d.columns.get(jax.tree_util.keystr(path)) for d in (self, training))
+            if found and expected and found != expected:
+                leaf = leaf[:, column_order(name, found, expected)]
+            leaves.append(leaf)
+        return dataclasses.replace(self, leaves=leaves, columns=training.columns)
 
 
 def read_data(data: Any, label: str = "data") -> Dataset:
@@ -47,7 +73,14 @@ def read_data(data: Any, label: str = "data") -> Dataset:
     skip = 0 if isinstance(data, tuple) else 1
     name_of = lambda path: label + jax.tree_util.keystr(path[skip:])
 
+    columns: dict[str, Columns] = {}
+    indexes: dict[str, Any] = {}
+
     def convert(path: Any, leaf: Any) -> Any:
+        if hasattr(leaf, "columns") and hasattr(leaf, "to_numpy"):
+            columns[jax.tree_util.keystr(path)] = tuple(leaf.columns)
+        if (index := index_of(leaf)) is not None:
+            indexes[name_of(path)] = index
         if hasattr(leaf, "tocsr"):
             return as_sparse_rows(name_of(path), leaf)
         return leaf if is_on_disk(leaf) else as_numeric(name_of(path), leaf)
@@ -72,10 +105,13 @@ def read_data(data: Any, label: str = "data") -> Dataset:
     rows = leaves[0].shape[0] if leaves else 1
     if not 0 < rows < 2**31:
         raise ValueError(f"{label} has {rows or 'no'} rows, but needs from 1 to 2**31 - 1.")
-    return Dataset(leaves, structure, names, rows)
+    refuse_reordered_rows(indexes)
+    return Dataset(leaves, structure, names, rows, columns=columns, indexes=indexes)
 
 
 def with_weights(dataset: Dataset, weights: Any) -> Dataset:
+    if (index := index_of(weights)) is not None:
+        refuse_reordered_rows(dataset.indexes | {"weights": index})
     weights = as_numeric("weights", weights)
     if not dataset.leaves or weights.shape not in ((dataset.rows,), (dataset.rows, 1)):
         raise ValueError(
@@ -92,7 +128,7 @@ def with_weights(dataset: Dataset, weights: Any) -> Dataset:
 
 def is_on_disk(leaf: Any) -> bool:
     """Whether `leaf` is a large memmap, or reads like one, as HDF5 and zarr arrays do."""
-    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, np.memmap)
+    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not _is_mapped(leaf)
     if (
         in_memory
         or hasattr(leaf, "to_numpy")
@@ -101,6 +137,14 @@ def is_on_disk(leaf: Any) -> bool:
         return False
     large = math.prod(leaf.shape) * leaf.dtype.itemsize > LOADED_UP_TO
     return large or not hasattr(leaf, "__array__")
+
+
+def _is_mapped(array: object) -> bool:
+    """A copy of a memmap keeps its class, but not its file."""
+    base = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(array, np.memmap) and isinstance(base, mmap.mmap)
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._backend import is_key, namespace
+from jaxgd._data.arrays import in_native_order
 from jaxgd._objective.layout import Constant, Held, Layout, Trained
 from jaxgd._options import Constraints
-from jaxgd._trees import Leaves, Tree, is_traced
+from jaxgd._trees import Leaves, Tree, detached, is_traced
 
 Path = tuple[str, ...]
 
@@ -29,7 +30,9 @@ def split_params(params: Tree, constraints: Constraints) -> tuple[Layout, Leaves
         name = "params" + jax.tree_util.keystr(path)
         if hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | jax.Array):
             leaf = np.asarray(leaf)
+            leaf = leaf.astype(in_native_order(leaf.dtype), copy=False)
         if frozen[at] or settings[at] or not _is_number(leaf, has_float_array):
+            leaf = detached(leaf)  # it goes into the result
             slots.append(Held() if _is_array(leaf) and _fits_jax(leaf) else Constant(leaf))
             held += [leaf] if isinstance(slots[-1], Held) else []
             continue

@@ -1,16 +1,11 @@
 """Runs the user's Python at exact step counts."""
 
-import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd._backend import Scalar
-from jaxgd._data.dataset import read_data
-from jaxgd._data.rows import Resident
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State
 from jaxgd._objective.params import to_trained
@@ -18,15 +13,16 @@ from jaxgd._options import Callback
 from jaxgd._result.history import History, read_history
 from jaxgd._run.continuing import Change, continued
 from jaxgd._run.driver import Hook, Run
+from jaxgd._run.replacing import DataReplacer, fitted
 from jaxgd._status import RUNNING, Status
-from jaxgd._trees import Tree, alike, cast_like
+from jaxgd._trees import Tree, detached
 
 
 class Snapshot:
     """A paused run, as a callback sees it. It is valid only during the call."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, with_data: DataReplacer) -> None:
+        self._run, self._with_data = run, with_data
 
     @property
     def step(self) -> int:
@@ -56,8 +52,7 @@ class Snapshot:
     def _lent(self, tree: Tree) -> Tree:
         """A copy, since the next segment overwrites the state."""
         placement = self._run.placement
-        detached = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
-        return placement.for_user(placement.copy(detached))
+        return placement.for_user(placement.copy(detached(tree)))
 
     @property
     def loss(self) -> float:
@@ -103,38 +98,19 @@ class Snapshot:
         new = run.state
         if params is not None:
             leaves = list(map(to_trained, layout.pick(params), layout.trained))
-            new = new._replace(params=_fitted("params", leaves, new.params))
+            new = new._replace(params=fitted("params", leaves, new.params))
         if state is not None:
-            new = new._replace(model=_fitted("state", state, new.model))
+            new = new._replace(model=fitted("state", state, new.model))
         if optimizer_state is not None:
-            new = new._replace(method=_fitted("optimizer_state", optimizer_state, new.method))
+            new = new._replace(method=fitted("optimizer_state", optimizer_state, new.method))
         if data is not None:
-            run.problem = dataclasses.replace(run.problem, rows=self._rows(data))
+            run.problem = self._with_data(run, data)
         # A verdict on the old values says nothing about the new ones, but a stop stands.
         new = new._replace(
             status=np.int32(Status.STOPPED if new.status == Status.STOPPED else RUNNING)
         )
-        change = Change(loss=True, point=params is not None, ending=False)
+        change = Change(loss=True, data=data is not None, point=params is not None, ending=False)
         run.state = run.problem.apply(continued, run.placement.put(new), run.state, change)
-
-    def _rows(self, data: Any) -> Resident:
-        old, problem = self._run.problem.rows, self._run.problem
-        if not isinstance(old, Resident):
-            raise ValueError("Data on disk or from a loader cannot be replaced.")
-        kept = len(old.leaves) - problem.on_batches.weighted
-        leaves = _fitted("data", read_data(data).leaves, old.leaves[:kept])
-        placed = self._run.placement.put_rows(leaves, problem.batching.is_full)
-        return dataclasses.replace(old, leaves=placed + old.leaves[kept:])
-
-
-def _fitted(name: str, new: Tree, old: Tree) -> Tree:
-    if not alike(new, old, jnp.shape):
-        found, expected = (jax.tree.map(jnp.shape, tree) for tree in (new, old))
-        raise ValueError(f"The new {name} has shapes {found}, but must keep {expected}.")
-    for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)):
-        if jnp.issubdtype(b.dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(a), jnp.inexact):
-            raise ValueError(f"The new {name} has floats where the old had integers ({b.dtype}).")
-    return cast_like(new, old)
 
 
 def _loss(problem: Problem, state: State) -> Scalar:
@@ -155,8 +131,8 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
 
 
 class Calling(Hook):
-    def __init__(self, callback: Callback) -> None:
-        self._callback, self._due = callback, 0
+    def __init__(self, callback: Callback, with_data: DataReplacer) -> None:
+        self._callback, self._with_data, self._due = callback, with_data, 0
 
     def next_stop(self, run: Run) -> int:
         (step, epoch, batch), callback = map(int, run.clock), self._callback
@@ -169,4 +145,4 @@ class Calling(Hook):
 
     def after_segment(self, run: Run) -> None:
         if int(run.state.clock.step) == self._due and run.state.status != Status.DIVERGED:
-            self._callback.function(Snapshot(run))
+            self._callback.function(Snapshot(run, self._with_data))

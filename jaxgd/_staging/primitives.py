@@ -42,6 +42,15 @@ EVALUATORS = {
     *JVP_RULES,
     *OTHER_RULES,
 }
+# These run their one inner jaxpr once, on their own operands.
+_CALLS = {
+    *("jit", "closed_call", "eval_jaxpr", "remat2", "RematTraced"),
+    *JVP_RULES,
+    *_CUSTOM_VJP,
+}
+_COMMUTATIVE = {"add", "add_any", "mul", "max", "min", "and", "or", "eq", "ne"}
+# Parameters that leave the values of an operation alone.
+_HINTS = {"weak_type", "sharding", "out_sharding", "unroll", "name", "_outer"}
 # Captured variables that add nothing to a key: an equation's own types, and a traceback.
 INERT_VARIABLES = {
     "jax._src.linear_util": {"out_store"},
@@ -123,6 +132,47 @@ def jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     return eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
 
 
+def called_body(eqn: JaxprEqn, closed: bool = False) -> Any | None:
+    """The jaxpr of an equation that only calls one. With `closed`, its constants come too."""
+    name, params = operation(eqn)
+    if name not in _CALLS:
+        return None
+    kinds = Jaxpr | ClosedJaxpr | jax.stages.Traced
+    for body in (contents(value) for value in params.values() if isinstance(value, kinds)):
+        jaxpr = getattr(body, "jaxpr", body)
+        if (len(jaxpr.invars), len(jaxpr.outvars)) == (len(eqn.invars), len(eqn.outvars)):
+            return body if closed else jaxpr
+    return None
+
+
+def is_scan_or_branch(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("scan", "cond")
+
+
+def rounds_integers(eqn: JaxprEqn) -> bool:
+    """Whether it converts any integer operand to float32 or less."""
+    if eqn.primitive.name not in ("convert_element_type", "dot_general"):
+        return False
+    new = dtype(eqn.outvars[0])
+    return jnp.issubdtype(new, jnp.floating) and new.itemsize < 8
+
+
+def keeps_value(eqn: JaxprEqn) -> bool:
+    is_copy = eqn.primitive.name in ("convert_element_type", "copy", "name")
+    return is_copy and dtype(eqn.invars[0]) == dtype(eqn.outvars[0])
+
+
+def normal_form(eqn: JaxprEqn, operands: list[str]) -> tuple[str, Params, list[str]]:
+    """One spelling of an operation, its parameters and its operands, where there are several."""
+    name, params = operation(eqn)
+    if name == "square" or (name == "integer_pow" and params["y"] == 2):
+        return "mul", {}, operands * 2
+    params = {
+        key: value for key, value in params.items() if key not in _HINTS and value is not None
+    }
+    return name, params, sorted(operands) if name in _COMMUTATIVE else operands
+
+
 def exponent_position(eqn: JaxprEqn) -> int | None:
     return 1 if eqn.primitive.name == "pow" else None
 
@@ -135,6 +185,10 @@ def repeats(eqn: JaxprEqn) -> int:
 
 def shape(var: Any) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
+
+
+def dtype(var: Any) -> Any:
+    return getattr(var.aval, "dtype", None)
 
 
 def flops_per_element(eqn: JaxprEqn) -> int:

@@ -1,0 +1,68 @@
+"""Fits the values that a callback hands in to the run that is under way."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._data.dataset import Dataset, read_data
+from jaxgd._data.rows import Resident
+from jaxgd._loop.problem import Problem
+from jaxgd._run.driver import Run
+from jaxgd._trees import Leaves, Tree, alike, cast_like, detached
+
+
+@dataclasses.dataclass(frozen=True)
+class DataReplacer:
+    training: Dataset
+    retrace: Callable[[Tree], Problem]  # the call's problem for other data
+
+    def __call__(self, run: Run, data: Tree) -> Problem:
+        old, training = _resident(run.problem).leaves, self.training
+        new = read_data(data, "the new data").with_columns_of(training)
+        leaves = new.leaves
+        if (new.rows, new.structure, new.row_shapes()) == (
+            training.rows,
+            training.structure,
+            training.row_shapes(),
+        ):
+            # Only sparse rows can still differ in shape: each matrix is padded to its longest.
+            if any(leaf.shape > like.shape for leaf, like in zip(leaves, old)):
+                return self._widened(run.problem, new)
+            leaves = list(map(_padded_like, leaves, old))
+        return with_rows(run, leaves + old[training.structure.num_leaves :])
+
+    def _widened(self, problem: Problem, new: Dataset) -> Problem:
+        wider = self.retrace(new.structure.unflatten(new.leaves))
+        return dataclasses.replace(wider, held_out=problem.held_out)
+
+
+def with_rows(run: Run, leaves: Leaves) -> Problem:
+    """The run's problem on other rows of the same shapes, with their weights if it has any."""
+    problem, old = run.problem, _resident(run.problem)
+    placed = run.placement.put_rows(fitted("data", leaves, old.leaves), problem.batching.is_full)
+    return dataclasses.replace(problem, rows=dataclasses.replace(old, leaves=placed))
+
+
+def fitted(name: str, new: Tree, old: Tree) -> Tree:
+    """A copy of `new` in the dtypes of `old`."""
+    if not alike(new, old, jnp.shape):
+        found, expected = (jax.tree.map(jnp.shape, tree) for tree in (new, old))
+        raise ValueError(f"The new {name} has shapes {found}, but must keep {expected}.")
+    for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)):
+        if jnp.issubdtype(b.dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(a), jnp.inexact):
+            raise ValueError(f"The new {name} has floats where the old had integers ({b.dtype}).")
+    return detached(cast_like(new, old))
+
+
+def _resident(problem: Problem) -> Resident:
+    if not isinstance(problem.rows, Resident):
+        raise ValueError("Data on disk or from a loader cannot be replaced.")
+    return problem.rows
+
+
+def _padded_like(leaf: Tree, like: Tree) -> Tree:
+    missing = [(0, wanted - size) for size, wanted in zip(leaf.shape, like.shape)]
+    return leaf if leaf.shape == like.shape else np.pad(leaf, missing)
