@@ -7,12 +7,14 @@ import numpy as np
 
 from jaxgd._api.prepare import Prepared
 from jaxgd._backend import Scalar
+from jaxgd._checkpoint import schema
 from jaxgd._loop import history
 from jaxgd._loop.state import State
+from jaxgd._result.record import Outcome, Record
 from jaxgd._result.result import Result
 from jaxgd._run.begin import begin
 from jaxgd._run.continuing import Change, continued, mismatch, with_loader_rows
-from jaxgd._trees import is_traced
+from jaxgd._trees import detached, is_traced
 
 
 def first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Scalar]:
@@ -22,24 +24,42 @@ def first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Scala
         return _fresh_state(prepared, int(end) // per_epoch), end
 
     record = resume._record
-    if record.state is None:
-        raise ValueError("A loaded result cannot be resumed. Repeat its call with checkpoint=.")
     if resume._notes.sign != problem.settings.sign:
         raise ValueError("resume comes from minimize and this is maximize, or the reverse.")
-    old, epochs = record.state._replace(history=record.history), None
-    if not is_traced(old.clock) and not np.ndim(old.clock.epoch):
-        epochs = int(old.clock.epoch) + int(budget.end(per_epoch)) // per_epoch + 1
+    epochs = None
+    if not is_traced(record.clock) and not np.ndim(record.clock.epoch):
+        epochs = int(record.clock.epoch) + int(budget.end(per_epoch)) // per_epoch + 1
     fresh = _fresh_state(prepared, epochs)
-    same_layout = record.layout.trained == prepared.layout.trained
-    if difference := mismatch(old, fresh) if same_layout else "parameters":
-        raise ValueError(
-            f"resume comes from a run that differs in its {difference}. To start afresh from where"
-            " it ended, pass its .params as params and leave out resume."
-        )
-    old = with_loader_rows(old, problem, prepared.sources[0])
-    state = problem.apply(continued, prepared.placement.put(old), fresh, Change(loss=True))
+    if record.layout.trained != prepared.layout.trained:
+        raise _differing("parameters")
+    old, ended = _where_it_ended(record, prepared, fresh)
+    old, ended = prepared.placement.put(
+        (with_loader_rows(old, problem, prepared.sources[0]), ended)
+    )
+    state = problem.apply(continued, old, fresh, Change(loss=True), ended)
     step, _, batch = state.clock if is_traced(state) else jax.device_get(state.clock)
     return state, budget.end(per_epoch, step, batch)
+
+
+def _where_it_ended(record: Record, prepared: Prepared, fresh: State) -> tuple[State, Outcome]:
+    if isinstance(record.state, State):
+        old = record.state._replace(history=record.history)
+        if difference := mismatch(old, fresh):
+            raise _differing(difference)
+        return old, record.outcome
+    like = record.outcome._replace(params=fresh.params, model=fresh.model)
+    loaded = schema.restored(schema.state_table(prepared.problem.method), record.state, fresh)
+    outcome = schema.restored(schema.OUTCOME, record.state, like)
+    if loaded is None or outcome is None:
+        raise _differing("parameters, optimizer, model state, path, aux or validation")
+    return loaded, outcome
+
+
+def _differing(part: str) -> ValueError:
+    return ValueError(
+        f"resume comes from a run that differs in its {part}. To start afresh from where it ended,"
+        " pass its .params as params and leave out resume."
+    )
 
 
 def _fresh_state(prepared: Prepared, epochs: int | None) -> State:
@@ -48,5 +68,7 @@ def _fresh_state(prepared: Prepared, epochs: int | None) -> State:
     free_bytes = 0 if is_traced else history.FREE_BYTES  # under vmap each run has one
     # Rounded up, so that budgets of about one size share a program.
     room = None if epochs is None else 2 ** max(epochs, 127 if is_traced else 0).bit_length()
-    start = dataclasses.replace(prepared.start, epochs=room, free_bytes=free_bytes)
+    model = prepared.start.model  # a run that takes no step hands it back
+    model = model if is_traced else prepared.placement.copy(detached(model))
+    start = dataclasses.replace(prepared.start, model=model, epochs=room, free_bytes=free_bytes)
     return prepared.problem.apply(begin, start)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,9 @@ from jaxgd._data.source import Source
 from jaxgd._loop.problem import Problem
 from jaxgd._objective.loss import ONE_ROW
 from jaxgd._run.driver import Run
+from jaxgd._staging.fingerprint import fingerprint
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Tree, difference, nodes_where, norm
+from jaxgd._trees import Tree, difference, norm
 from jaxgd.stop import Test
 
 _TRIAL_STEPS = 2
@@ -46,7 +46,7 @@ def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
             "batching": [batching.size, batching.shuffle, batching.drop_last],
             "direction": problem.settings.sign,
         },
-        # The text of a traced function is comparable only under the same software.
+        # The operations that a function traces to are comparable only under the same software.
         "software": [
             *software,
             run.placement.platform,
@@ -111,8 +111,8 @@ def _traced_losses(problem: Problem, source: Source) -> Tree:
 
 
 def _program_digest(tree: Tree) -> str:
-    traces = nodes_where(tree, lambda node: isinstance(node, Traced))
-    text = re.sub(
-        r"0x[0-9a-f]+|\S*\.py\S*", "", "".join(str(node.program.jaxpr) for node in traces)
+    is_function = lambda node: isinstance(node, Traced)
+    as_array = lambda node: np.frombuffer(fingerprint(node).encode(), np.uint8)
+    return digest(
+        [as_array(x) if is_function(x) else x for x in jax.tree.leaves(tree, is_function)]
     )
-    return digest((np.frombuffer(text.encode(), np.uint8), tree))

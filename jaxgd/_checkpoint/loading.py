@@ -13,7 +13,7 @@ from jaxgd._objective.layout import Constant, Layout, Trained
 from jaxgd._result.messages import Notes
 from jaxgd._result.record import Metrics, Outcome, Record
 from jaxgd._result.result import Result
-from jaxgd._trees import Tree
+from jaxgd._trees import Tree, detached
 from jaxgd._verdict.diagnosis import Diagnosis
 
 
@@ -27,7 +27,8 @@ def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
             array. The model state and `history.aux` always come as such dictionaries.
 
     Returns:
-        The result. If the run had not ended, its status is `BUDGET` and its loss is NaN.
+        The result, which `resume=` accepts. If the run had not ended, its status is `BUDGET` and
+        its loss is NaN.
     """
     if (saved := Store(directory).newest()) is None:
         raise FileNotFoundError(f"There is no checkpoint in {directory}.")
@@ -49,7 +50,7 @@ def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
         history,
         Diagnosis(**schema.fields(schema.DIAGNOSIS, arrays)),
         saved_metrics(saved),
-        None,
+        collections.OrderedDict(arrays),  # as a pytree, a plain dictionary would be sorted
     )
     notes = saved.header["notes"]
     return Result(record, Notes(**notes | {"data_names": tuple(notes["data_names"])}))
@@ -66,7 +67,7 @@ def _layout(trained: list[Trained], params: list[np.ndarray], like: Tree) -> Lay
     if found != (expected := {name: shape for name, (_, shape) in by_name.items()}):
         raise ValueError(f"like has the trained leaves {found}, but the checkpoint has {expected}.")
     slots = [
-        by_name[name][0] if name in by_name else Constant(leaf)
+        by_name[name][0] if name in by_name else Constant(detached(leaf))
         for name, (_, leaf) in zip(names, located)
     ]
     return Layout([], tuple(slots), structure)

@@ -15,6 +15,7 @@ from jaxgd._checkpoint import schema
 from jaxgd._checkpoint.identity import ending_of, first_difference, identify
 from jaxgd._checkpoint.loading import saved_metrics
 from jaxgd._checkpoint.store import Saved, Store
+from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source
 from jaxgd._options import Checkpoint
 from jaxgd._result.messages import Notes
@@ -22,6 +23,7 @@ from jaxgd._result.record import Outcome, Record
 from jaxgd._run import interrupts
 from jaxgd._run.continuing import Change, continued, with_loader_rows
 from jaxgd._run.driver import Hook, Run
+from jaxgd._run.replacing import with_rows
 from jaxgd._status import Status
 from jaxgd._verdict.diagnosis import Diagnosis
 
@@ -46,7 +48,7 @@ class Saving(Hook):
         self, checkpoint: Checkpoint, run: Run, sources: list[Source], notes: Notes
     ) -> None:
         self._store, self._seconds = Store(checkpoint.directory), checkpoint.seconds
-        self._run, self._notes = run, notes
+        self._run, self._notes, self._given_rows = run, notes, run.problem.rows
         self._deferring, self._signals = contextlib.ExitStack(), list[int]()
         saved = self._store.newest()
         self._identity = identify(run, sources)
@@ -61,18 +63,21 @@ class Saving(Hook):
     def _restore(self, saved: Saved, sources: list[Source]) -> None:
         run = self._run
         difference = first_difference(saved.header["identity"], self._identity, sources)
-        old = schema.restored(run.problem.method, saved.arrays, run.state)
+        old = schema.restored(schema.state_table(run.problem.method), saved.arrays, run.state)
         if difference or old is None:
             raise ValueError(
                 f"{self._store.directory} holds a run that differs in its"
                 f" {difference or 'optimizer, path, aux or validation'}. It is untouched; give"
-                " this call a directory of its own."
+                " this call a directory of its own. To go on from it under other terms, also pass"
+                " resume=jaxgd.load(that directory)."
             )
         # A save of format 1 does not say on what terms it ended, so only its verdict is renewed.
         terms = saved.header.get("ending")
         reopens = old.status == Status.CONVERGED if terms is None else terms != ending_of(run)
         change = Change(ending=bool(reopens and old.status != Status.DIVERGED))
         old = with_loader_rows(old, run.problem, sources[0])
+        if replaced := schema.below(saved.arrays, "data"):
+            run.problem = with_rows(run, list(replaced.values()))
         run.state = run.problem.apply(continued, old, run.state, change)
         run.metrics = {
             name: (at.tolist(), list(values)) for name, (at, values) in saved_metrics(saved).items()
@@ -123,6 +128,9 @@ class Saving(Hook):
             | schema.stored(schema.DIAGNOSIS, Diagnosis() if record is None else record.diagnosis)
             | schema.named("metrics", list(run.recorded_metrics().values()))
         )
+        rows = run.problem.rows
+        if isinstance(rows, Resident) and rows is not self._given_rows:  # a callback replaced them
+            arrays |= schema.named("data", rows.leaves)
         header = {
             "identity": self._identity,
             "finished": record is not None,

@@ -5,20 +5,20 @@ A stored name never changes within a format. When a field is renamed, only its p
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxgd._backend import is_key
-from jaxgd._loop.state import State
 from jaxgd._methods.averaged_adam import AveragedAdam
 from jaxgd._methods.contract import Method
 from jaxgd._methods.lbfgs import LBFGS
 from jaxgd._methods.newton import Newton
 from jaxgd._methods.transformation import Transformation
-from jaxgd._trees import Tree
+from jaxgd._trees import Tree, is_traced
 
+T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 Table = dict[str, str]  # stored name -> attribute path
 
@@ -138,10 +138,10 @@ def fields(table: Table, arrays: Arrays) -> dict[str, Any]:
     return {path: below(arrays, name) for name, path in table.items()}
 
 
-def restored(method: Method, arrays: Arrays, fresh: State) -> State | None:
-    """The saved state in the structure of `fresh`, or None if it does not fit that."""
+def restored(table: Table, arrays: Arrays, fresh: T) -> T | None:
+    """What was stored, in the structure of `fresh`, or None if it does not fit that."""
     state = fresh
-    for name, path in state_table(method).items():
+    for name, path in table.items():
         likes, structure = jax.tree.flatten(attrgetter(path)(fresh))
         found = below(arrays, name)
         leaves = list(found.values()) if isinstance(found, dict) else jax.tree.leaves(found)
@@ -166,7 +166,7 @@ def _outline(leaves: Iterable[Any], skipped_axes: int) -> list[tuple[np.dtype, t
 def _as_kind_of(array: Any, like: Any) -> Any:
     if is_key(like):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-    is_placed = isinstance(like, jax.Array) and like.committed
+    is_placed = isinstance(like, jax.Array) and not is_traced(like) and like.committed
     return jax.device_put(array, like.sharding) if is_placed else array
 
 

@@ -1,7 +1,9 @@
 """A checkpoint directory. docs/checkpoint-format.md describes what is in it."""
 
+import glob
 import hashlib
 import json
+import os
 import re
 import shutil
 import warnings
@@ -17,6 +19,7 @@ from jaxgd._warnings import outside_level
 
 FORMAT = 2
 _SAVE = re.compile(r"jaxgd-(\d{8})(\.partial.*)?")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")  # pathlib turns gs:// into gs:/
 
 
 class Saved(NamedTuple):
@@ -25,7 +28,12 @@ class Saved(NamedTuple):
 
 
 class Store:
-    def __init__(self, directory: Any) -> None:
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        if _URL.match(os.fspath(directory)):
+            raise ValueError(
+                f"A checkpoint must be a local directory, but {os.fspath(directory)!r} is a URL."
+                " Mount the storage, or copy the directory to and from it."
+            )
         self._orbax = require("orbax.checkpoint", "orbax-checkpoint", "checkpoint")
         self.directory = Path(directory).expanduser().absolute()
         self._last_good: Path | None = None
@@ -96,7 +104,11 @@ class Store:
         # Each process works alone: the state is replicated, and only the first one writes.
         me = jax.process_index()
         alone = self._orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-        handler = self._orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        # To finish a save in its OCDBT layout, Orbax reads the path as a glob pattern.
+        is_literal = glob.escape(str(self.directory)) == str(self.directory)
+        handler = self._orbax.PyTreeCheckpointHandler(
+            use_ocdbt=is_literal, multiprocessing_options=alone
+        )
         return self._orbax.Checkpointer(handler, multiprocessing_options=alone)
 
     def _read(self, path: Path) -> Saved | None:
@@ -110,8 +122,8 @@ class Store:
             return None
         if header["format"] > FORMAT:
             raise ValueError(
-                f"{path} has checkpoint format {header['format']}, and this jaxgd reads up to"
-                f" {FORMAT}. Upgrade jaxgd."
+                f"{path} has checkpoint format {header['format']}, and this jaxgd"
+                f" reads up to {FORMAT}. Upgrade jaxgd."
             )
         if hashlib.sha256(tree["values"]).hexdigest() != header["sha256"]:
             return None

@@ -3,15 +3,19 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import cond, namespace, select
+from jaxgd._backend import Scalar, cond, namespace, select
 from jaxgd._data.source import Source
 from jaxgd._loop import history
 from jaxgd._loop.problem import Problem
-from jaxgd._loop.state import Clock, State
+from jaxgd._loop.state import Clock, Point, State
+from jaxgd._result.record import Outcome
 from jaxgd._status import MAYBE_CONVERGED, RUNNING, Status
-from jaxgd._trees import alike, all_finite
+from jaxgd._trees import alike, all_finite, cast_like
+
+_SAME_WITHIN = 100  # machine epsilons: two programs for one loss may round differently
 
 
 @jax.tree_util.register_static
@@ -20,6 +24,7 @@ class Change:
     """What may differ from when the state was made. Budgets, rules and batches always may."""
 
     loss: bool = False  # its data or constraints too
+    data: bool = False  # known to differ, whereas `loss` only may
     point: bool = False
     ending: bool = True  # without this, a run that had ended stays as it ended
 
@@ -45,14 +50,27 @@ def with_loader_rows(old: State, problem: Problem, source: Source) -> State:
     return old._replace(origin=old.origin._replace(batching=batching))
 
 
-def continued(problem: Problem, old: State, fresh: State, change: Change) -> State:
-    """`old`, fit to go on under `problem`, whose own first state is `fresh`."""
+def continued(
+    problem: Problem, old: State, fresh: State, change: Change, ended: Outcome | None = None
+) -> State:
+    """`old`, fit to go on under `problem`, whose own first state is `fresh`.
+
+    `ended` is what the earlier call reported, which tells whether the loss has really changed.
+    """
     state = _under_new_batches(old, fresh)._replace(
         rule_memory=(old if alike(old.rule_memory, fresh.rule_memory) else fresh).rule_memory,
         history=history.enlarged(old.history, history.capacity_of(fresh.history)),
     )
     if change.loss or change.point:
         state = _forget_losses(problem, state, change.point)
+    if problem.rule is not None and jax.tree.leaves(state.rule_memory):
+        is_stale = change.data
+        if ended is not None:
+            is_stale = _differs(
+                problem.measure(state, Point(ended.params, ended.model)), ended.loss
+            )
+        blank = cast_like(problem.rule.memory, state.rule_memory)
+        state = state._replace(rule_memory=select(is_stale, blank, state.rule_memory))
     if change.ending:
         # A verdict on other terms says nothing about these, but the point deserves a look.
         judged = (old.status == Status.CONVERGED) & (problem.tolerance is not None)
@@ -86,4 +104,13 @@ def _forget_losses(problem: Problem, state: State, moved: bool) -> State:
     if problem.held_out is None:
         return state
     again, old = lambda: problem.validate(state, state.best), trend.lowest_validation
-    return state.with_trend(lowest_validation=cond(xp.isinf(old), lambda: old, again))
+    lowest, waited = cond(xp.isinf(old), lambda: old, again), trend.since_lowest_validation
+    if not problem.settings.stochastic:  # or it would differ each time
+        waited = select(_differs(lowest, old), 0 * waited, waited)
+    return state.with_trend(lowest_validation=lowest, since_lowest_validation=waited)
+
+
+def _differs(loss: Scalar, earlier: Scalar) -> Scalar:
+    """False if either is unknown."""
+    margin = _SAME_WITHIN * float(jnp.finfo(loss.dtype).eps) * abs(earlier)
+    return abs(loss - earlier) > margin
