@@ -39,6 +39,7 @@ __all__ = ["GDClassifier", "GDRegressor"]
 _TABLE: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _SAMPLED_ROWS = 10_000
 _PADDED_UP_TO = 2**13  # rows; up to here, a compile costs far more than the extra rows
+_ROUNDING = 8  # machine epsilons: a column that varies by less is constant
 _SEPARATED = 1e-6  # a log loss this low means that there is no minimum to find
 
 
@@ -48,29 +49,39 @@ class _Scaling:
 
     centre: np.ndarray
     spread: np.ndarray
+    noise: np.ndarray  # for a constant column, the deviation that is only rounding; otherwise 0
 
     @classmethod
     def of(cls, table: Any, weights: np.ndarray | None, centred: bool, l2: float = 0) -> "_Scaling":
         rows = np.arange(table.shape[0]) if weights is None else np.flatnonzero(weights)
         if sparse.issparse(table):
-            centre = np.zeros(table.shape[1])
+            centre = noise = np.zeros(table.shape[1])
             shares = np.ones(table.shape[0]) if weights is None else weights
             variance = shares @ table.astype(float).power(2) / shares.sum()
         else:
+            sampled = rows
             if len(rows) > _SAMPLED_ROWS:
-                rows = np.random.default_rng(0).choice(rows, _SAMPLED_ROWS, replace=False)
-            sample = table[rows].astype(float)
-            mean = lambda values: np.average(values, 0, None if weights is None else weights[rows])
+                sampled = np.random.default_rng(0).choice(rows, _SAMPLED_ROWS, replace=False)
+            sample = table[sampled].astype(float)
+            mean = lambda x: np.average(x, 0, None if weights is None else weights[sampled])
             centre = (sample[0] + mean(sample - sample[0])) * centred  # exact for a constant
-            variance = mean((sample - centre) ** 2)
-        return cls(centre, np.where(variance > 0, np.sqrt(variance + l2), 1.0))
+            eps = np.finfo(np.float32 if table.dtype == np.float32 else float).eps
+            noise = _ROUNDING * float(eps) * abs(centre)
+            is_constant = abs(sample - centre).max(0) <= noise
+            variance = np.where(is_constant, 0, mean((sample - centre) ** 2))
+            noise = noise * is_constant
+        return cls(centre, np.where(variance > 0, np.sqrt(variance + l2), 1.0), noise)
 
     def apply(self, table: Any, dtype: Any) -> Any:
         if sparse.issparse(table):
             return (table @ sparse.diags_array(1 / self.spread)).astype(dtype)
+        has_noise = self.noise.any()
 
         def standardise(copy: np.ndarray, rows: np.ndarray) -> None:
-            np.divide(np.subtract(rows, self.centre, out=copy), self.spread, out=copy)
+            np.subtract(rows, self.centre, out=copy)
+            if has_noise:  # not the whole column: other rows than the sampled ones may vary
+                copy[abs(copy) <= self.noise] = 0
+            np.divide(copy, self.spread, out=copy)
 
         return converted(table, dtype, standardise)
 
@@ -104,7 +115,7 @@ class _LinearModel(BaseEstimator):
             "w": np.zeros((X.shape[1], *outputs), X.dtype),
             "b": np.zeros(outputs, X.dtype),
         }
-        self._resumable = False
+        self._resumable, self._rows_seen, self._weight_seen = False, 0, 0.0
 
     def _descend(
         self,
@@ -120,21 +131,27 @@ class _LinearModel(BaseEstimator):
         dtype = self._params["w"].dtype
         spread = self._columns.spread.reshape(-1, *[1] * self._params["b"].ndim)
         ridge, has_ridge = (self.l2 / spread**2).astype(dtype), self.l2 > 0
+        # `minimize` scales weights to a mean of one. This makes that the mean over all calls.
+        weight = len(y) if weights is None else weights.sum()
+        self._rows_seen, self._weight_seen = self._rows_seen + len(y), self._weight_seen + weight
+        emphasis = np.full(1, weight / len(y) * self._rows_seen / self._weight_seen, dtype)
 
         @per_example
         def loss(p: Any, x: Any, y: Any, **_: Any) -> Any:
             value = row_loss(x @ p["w"] + p["b"], y)
+            value = value * emphasis if partial else value
             return value + jnp.sum(ridge * p["w"] ** 2) / 2 if has_ridge else value
 
         if partial:  # `step` marks the loss as stochastic: these rows are not all there are
             options = {"resume": self.result_ if self._resumable else None, "stop": None}
         elif self.batch_size is None and len(y) <= _PADDED_UP_TO:
             X, y, weights = _padded(X, y, weights)
+        table = self._columns.apply(X, dtype)
         with jax.enable_x64(True):  # for this thread and this call; float32 tables stay float32
             result = minimize(
                 loss,
                 self._params,
-                (self._columns.apply(X, dtype), y.astype(dtype)),
+                (table, y.astype(dtype)),
                 batch_size=self.batch_size or (32 if partial else None),
                 learning_rate=self.learning_rate,
                 optimizer=self.optimizer,
@@ -152,6 +169,9 @@ class _LinearModel(BaseEstimator):
         self._params, self._resumable = self.result_.params, partial
         self.n_iter_ = self.result_.epochs
         self.coef_ = (self._params["w"] * (unit / spread)).T
+        for column in () if partial else np.flatnonzero(self._columns.noise):
+            if not table[:, column].any():  # the method's own rounding may have moved it
+                self.coef_[..., column] = 0
         self.intercept_ = self._params["b"].astype(float) * unit - self.coef_ @ self._columns.centre
 
     def _linear(self, X: Any) -> np.ndarray:

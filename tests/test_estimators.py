@@ -121,3 +121,31 @@ def test_a_grid_search_on_unequal_folds_compiles_once(compiles):
     )
     assert search.best_params_ == {"gdregressor__l2": 1e-4} and search.best_score_ > 0.99
     assert compiles.count("jit(advance)") <= 1
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_partial_fit_weighs_each_call_against_the_others(scale):
+    model, x = GDRegressor(learning_rate=0.05), np.zeros((8, 1))
+    for _ in range(60):
+        model.partial_fit(x, np.zeros(8), sample_weight=np.full(8, 9.0 * scale))
+        model.partial_fit(x, np.ones(8), sample_weight=np.full(8, 1.0 * scale))
+    assert_allclose(model.intercept_, 0.1, atol=0.01)  # the weighted mean
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_column_that_is_constant_up_to_rounding_gets_zero(dtype):
+    x, y = regression(200, 1)
+    shares = np.random.default_rng(1).random((200, 3)).astype(dtype)
+    ones = (shares / shares.sum(1, keepdims=True)).sum(1)
+    assert np.ptp(ones) > 0
+    table = np.c_[x, ones].astype(dtype)
+    model = GDRegressor().fit(table, y)
+    assert_allclose([model.coef_[0], model.intercept_], np.polyfit(x[:, 0], y, 1), atol=1e-5)
+    assert model.coef_[1] == 0
+    assert GDClassifier(l2=1e-3).fit(table, y > 0).coef_[0, 1] == 0
+    assert GDRegressor().partial_fit(table, y).coef_[1] == 0
+
+
+def test_a_small_spread_around_a_large_value_is_not_rounding():
+    x, y = regression(200, 1, noise=0)
+    assert_allclose(GDRegressor().fit(x + 1e12, y).coef_, 1, rtol=1e-3)
