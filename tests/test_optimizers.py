@@ -103,3 +103,68 @@ def test_half_precision_trains_on_float32_weights():
 def test_lookahead_is_refused_by_name():
     with pytest.raises(TypeError, match="lookahead keeps two sets"):
         fit(optimizer=optax.lookahead(optax.sgd(0.1), 3, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (contrib.dpsgd(0.1, 10.0, 0.0, 0), "gradient for each row"),
+        (optax.stateless(lambda g, _: -0.1 * g.mean()), r"updates have shapes \[\(\)\]"),
+        (optax.stateless(lambda g, _: -0.1 * g[None]), r"updates have shapes \[\(1, 3\)\]"),
+        (optax.GradientTransformation(lambda _: (), lambda g, *_: (g, (g,))), "changes structure"),
+    ],
+)
+def test_an_optimizer_that_cannot_work_is_refused(optimizer, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(optimizer=optimizer, batch_size=10)
+
+
+def test_a_monitor_measures_each_step():
+    optimizer, seen = optax.chain(optax.sgd(0.1), optax.monitor({"size": optax.tree.norm})), []
+    read = lambda run: seen.append(run.optimizer_state[1].measurements["size"])
+    jaxgd.minimize(q, 0.0, optimizer=optimizer, epochs=2, callbacks=[read])
+    assert_allclose(seen, [0.6, 0.48], rtol=1e-6)
+
+
+def test_an_optimizer_that_needs_the_value_and_the_function():
+    optimizer = optax.chain(contrib.sophia(0.1), contrib.reduce_on_plateau())
+    w, state = jnp.zeros(3), optimizer.init(jnp.zeros(3))
+    update = jax.jit(lambda w, s: optimizer.update(jax.grad(q)(w), s, w, value=q(w), obj_fn=q))
+    for _ in range(3):
+        step, state = update(w, state)
+        w = w + step
+    assert_allclose(jaxgd.minimize(q, START, optimizer=optimizer, epochs=3).params, w, rtol=1e-5)
+
+
+def test_schedule_free_on_part_of_a_tree_or_on_one_vector():
+    free, params = contrib.schedule_free_sgd(0.1), {"a": {"x": 0.0, "y": START}, "b": START}
+    loss = lambda p: sum(map(q, jax.tree.leaves(p)))
+    jump = lambda run: run.step == 2 and run.replace(params=jax.tree.map(lambda x: x - 9, params))
+    run = lambda optimizer: (
+        jaxgd.minimize(loss, params, optimizer=optimizer, epochs=5, callbacks=[jump]).params
+    )
+    averaged, plain = run(free), run(optax.sgd(0.1))
+    parted = run(
+        optax.partition({"free": free, "plain": optax.sgd(0.1)}, {"a": "plain", "b": "free"})
+    )
+    close = lambda *trees: jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-5), *trees)
+    close(parted, {"a": plain["a"], "b": averaged["b"]})
+    close(run(optax.flatten(free)), averaged)
+
+
+def test_replacing_the_point_moves_a_schedule_free_average():
+    seen = []
+    jump = lambda run: (run.replace(params=10.0), seen.append(run.params))
+    jaxgd.minimize(q, 0.0, optimizer=contrib.schedule_free_sgd(0.1), epochs=3, callbacks=[jump])
+    assert_allclose(seen, [10, 10, 10], rtol=1e-6)
+
+
+def test_an_injected_rate_is_that_of_the_step_taken():
+    optimizer = optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.4, 0, 4))
+    rates = fit(optimizer=optimizer, epochs=4, stop=None).history.learning_rate
+    assert_allclose(rates, [0.4, 0.3, 0.2, 0.1], rtol=1e-6)
+
+
+def test_a_rate_test_passes_on_its_options():
+    test = lambda *a, **k: jaxgd.diagnostics.learning_rate_test(*a, 0.0, **k).losses
+    assert_allclose(test(lambda x, a: (x - a) ** 2, extras=jaxgd.Extras(args=(3.0,))), test(q))

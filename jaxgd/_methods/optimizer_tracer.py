@@ -1,5 +1,6 @@
 """Turns `learning_rate` and `optimizer` into the method that the loop steps with."""
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxgd._checks import explaining_trace_errors
-from jaxgd._methods.transformation import ANY_ROWS, Transformation
+from jaxgd._methods.transformation import ANY_ROWS, Transformation, is_schedule_free
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
@@ -19,8 +20,18 @@ from jaxgd._options import by_epoch
 from jaxgd._staging.cache import RecentlyUsed
 from jaxgd._staging.derivatives import Derivative
 from jaxgd._staging.keys import closure_key, trace_context
+from jaxgd._staging.settings import lenient
 from jaxgd._staging.traced import Traced, trace
-from jaxgd._trees import Leaves, Tree, cast_like, is_traced, nodes_where, shapes_of
+from jaxgd._trees import (
+    Leaves,
+    Tree,
+    alike,
+    cast_like,
+    is_traced,
+    nodes_where,
+    shapes_of,
+    zeros_like,
+)
 
 # No one set of keywords suits every optimizer, so these are tried in turn.
 _KEYWORD_SETS = (
@@ -29,8 +40,19 @@ _KEYWORD_SETS = (
     ("grad_fn",),
     ("value", "grad_fn"),
     ("obj_fn",),
+    ("value", "obj_fn"),
     (),
 )
+_UNSUPPORTED = {
+    optax.LookaheadState: (
+        "optax.lookahead keeps two sets of parameters, and a run has one. For averaged"
+        " parameters, use optax.contrib.schedule_free."
+    ),
+    optax.contrib.DifferentiallyPrivateAggregateState: (
+        "dpsgd and differentially_private_aggregate need a gradient for each row, and an optimizer"
+        " is given the batch's mean, so the fit would be neither right nor private."
+    ),
+}
 _STEP = jax.ShapeDtypeStruct((), jnp.int32)
 _trace = functools.partial(trace, derivative=Derivative.NONE)
 _traced_methods: RecentlyUsed[Transformation] = RecentlyUsed(64)
@@ -98,7 +120,7 @@ def traced_method(
         shape = jax.tree.structure(layout.trained_tree(params))
         return _traced_methods.get((key, shape, structure, *leaves, context), make)
 
-    with explaining_trace_errors("The optimizer or its schedule"):
+    with explaining_trace_errors("The optimizer or its schedule"), lenient():
         method = remembered(lambda: tracer.method({ANY_ROWS: ()}))
         if not method.updates:
             needs = {loss.rows.count: (loss, limits) for loss in losses}
@@ -120,16 +142,29 @@ class _OptimizerTracer:
     def method(self, further: dict[int, tuple[Any, ...]]) -> Transformation:
         """With no updates if the optimizer evaluates the loss and `further` does not supply it."""
         initial = _trace(self._init, self.params)
-        if nodes_where(initial.outputs, lambda node: isinstance(node, optax.LookaheadState)):
+        for kind, reason in _UNSUPPORTED.items():
+            if nodes_where(initial.outputs, lambda node, kind=kind: isinstance(node, kind)):  # type: ignore[misc]
+                raise TypeError(reason)
+        updates = {}
+        with contextlib.suppress(_NeedsLoss):
+            for rows, more in further.items():
+                initial, updates[rows] = self._settled(initial, more)
+        averaged = map(self._averaged_leaves, nodes_where(initial.outputs, is_schedule_free))
+        rates = trace(self._rate, _STEP, initial.outputs)
+        return Transformation(initial, updates, rates, tuple(averaged))
+
+    def _averaged_leaves(self, state: optax.contrib.ScheduleFreeState) -> tuple[int, ...]:
+        """Which leaves a schedule-free optimizer covers: a mask may hide some, or join them all."""
+        covered = dict(jax.tree.leaves_with_path(state.z))
+        located = jax.tree.leaves_with_path(self.layout.trained_tree(self.params))
+        places = tuple(at for at, (path, _) in enumerate(located) if path in covered)
+        places = tuple(range(len(located))) if () in covered else places
+        if sum(self.params[at].size for at in places) != sum(z.size for z in covered.values()):
             raise TypeError(
-                "optax.lookahead keeps two sets of parameters, and a run has one. For averaged"
-                " parameters, use optax.contrib.schedule_free."
+                "A schedule-free optimizer is wrapped so that its average cannot be matched to the"
+                " parameters. Put it outermost, or directly in optax.partition or optax.flatten."
             )
-        try:
-            updates = {rows: self._settled(initial.outputs, more) for rows, more in further.items()}
-        except _NeedsLoss:
-            updates = {}
-        return Transformation(initial, updates, trace(self._rate, _STEP, initial.outputs))
+        return places
 
     def _init(self, params: Leaves) -> Tree:
         return (
@@ -151,14 +186,18 @@ class _OptimizerTracer:
             return node.hyperparams.get("learning_rate")
         return None
 
-    def _settled(self, state: Tree, more: tuple[Any, ...]) -> Traced:
-        """The update, traced for the dtypes that its state has once it has taken a step."""
-        update = self._first_accepted(state, more)
-        after = update.outputs[1]
-        if jax.tree.flatten(after)[1:] != jax.tree.flatten(state)[1:]:
+    def _settled(self, initial: Traced, more: tuple[Any, ...]) -> tuple[Traced, Traced]:
+        """The first state and the update, in the form that the state has once it has stepped."""
+        update = self._first_accepted(initial.outputs, more)
+        before, after = initial.outputs, update.outputs[1]
+        if not alike(after, before, jnp.shape):
+            initial = _trace(lambda params: _grown(self._init(params), after), self.params)
+        if jax.tree.flatten(after) != jax.tree.flatten(before):
+            update = self._first_accepted(after, more)
+        states = (initial.outputs, update.outputs[1])
+        if not all(alike(state, after, jnp.shape) for state in states):
             raise ValueError("The optimizer's state changes structure when it steps; it must not.")
-        same = jax.tree.leaves(after) == jax.tree.leaves(state)
-        return update if same else self._first_accepted(after, more)
+        return initial, update
 
     def _first_accepted(self, state: Tree, more: tuple[Any, ...]) -> Traced:
         errors = []
@@ -202,4 +241,19 @@ class _OptimizerTracer:
         }
         extras = {name: offered[name] for name in keywords}
         updates, state = self.optimizer.update(as_tree(gradient), state, as_tree(params), **extras)
+        found, expected = (list(map(jnp.shape, jax.tree.leaves(x))) for x in (updates, params))
+        if found != expected:
+            raise ValueError(
+                f"The optimizer's updates have shapes {found}, but the parameters {expected}."
+            )
         return cast_like(jax.tree.leaves(updates), params), state
+
+
+def _grown(state: Tree, like: Tree) -> Tree:
+    """With zeros in each empty dictionary that a step fills, as it does for `optax.monitor`."""
+    is_empty = lambda node: isinstance(node, dict) and not node
+    fill = lambda node, filled: zeros_like(filled) if is_empty(node) else node
+    try:
+        return jax.tree.map(fill, state, like, is_leaf=is_empty)
+    except ValueError:  # it changes in some other way, which the caller reports
+        return state

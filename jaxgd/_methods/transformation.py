@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import jax
+import numpy as np
 import optax
 
 from jaxgd._backend import Scalar, into, namespace
@@ -12,7 +13,7 @@ from jaxgd._objective.loss import Loss
 from jaxgd._staging.cache import compiled
 from jaxgd._staging.host import evaluate_on_host
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, Tree, cast_like, nodes_where, pytree
+from jaxgd._trees import Leaves, Tree, cast_like, nodes_where, pytree, static
 
 ANY_ROWS = 0
 
@@ -24,6 +25,7 @@ class Transformation(Method):
     initial: Traced
     updates: dict[int, Traced]
     rates: Traced
+    averaged: tuple[tuple[int, ...], ...] = static()  # the leaves of each schedule-free state
 
     traits: ClassVar[Traits] = Traits(is_users=True)
 
@@ -51,37 +53,42 @@ class Transformation(Method):
 
     def point(self, state: Tree, params: Leaves, limits: Limits) -> Leaves:
         """A schedule-free optimizer stands behind an average (Defazio and others, 2024)."""
-        for node in nodes_where(state, _is_schedule_free):
-            averaged = into(namespace(params), _schedule_free_point(node, params))
+        for node, places in zip(nodes_where(state, is_schedule_free), self.averaged):
+            means = _schedule_free_point(node, [params[at] for at in places])
+            by_place = dict(zip(places, into(namespace(params), means)))
+            averaged = [by_place.get(at, leaf) for at, leaf in enumerate(params)]
             params = limits.feasible(cast_like(averaged, params))
         return params
 
     def reset(self, state: Tree, moved_to: Leaves | None) -> Tree:
         if moved_to is None:
             return state
+        places = iter(self.averaged)
 
         def follow(node: Tree) -> Tree:
-            if not _is_schedule_free(node):
+            if not is_schedule_free(node):
                 return node
-            old, structure = jax.tree.flatten(node.z, is_leaf=_is_masked)
-            new = [z if _is_masked(z) else x.astype(z.dtype) for z, x in zip(old, moved_to)]
-            return node._replace(z=jax.tree.unflatten(structure, new))
+            old, structure = jax.tree.flatten(node.z)
+            new = _regrouped([moved_to[at] for at in next(places)], old)
+            return node._replace(z=jax.tree.unflatten(structure, cast_like(new, old)))
 
-        return jax.tree.map(follow, state, is_leaf=_is_schedule_free)
+        return jax.tree.map(follow, state, is_leaf=is_schedule_free)
 
 
-def _is_schedule_free(node: Tree) -> bool:
+def is_schedule_free(node: Tree) -> bool:
     return isinstance(node, optax.contrib.ScheduleFreeState)
 
 
-def _is_masked(node: Tree) -> bool:
-    return isinstance(node, optax.MaskedNode)
+def _regrouped(leaves: Leaves, likes: Leaves) -> Leaves:
+    """The same numbers in the shapes of `likes`, since `optax.flatten` keeps one vector."""
+    if [leaf.shape for leaf in leaves] == [like.shape for like in likes]:
+        return leaves
+    xp, ends = namespace(leaves), np.cumsum([like.size for like in likes])
+    parts = xp.split(xp.concat([leaf.ravel() for leaf in leaves]), ends[:-1].tolist())
+    return [part.reshape(like.shape) for part, like in zip(parts, likes)]
 
 
 @compiled
 def _schedule_free_point(state: optax.contrib.ScheduleFreeState, params: Leaves) -> Leaves:
-    average = optax.contrib.schedule_free_eval_params
-    return [
-        leaf if _is_masked(z) else average(state._replace(z=z), leaf)
-        for leaf, z in zip(params, jax.tree.leaves(state.z, is_leaf=_is_masked))
-    ]
+    leads = _regrouped(jax.tree.leaves(state.z), params)
+    return optax.contrib.schedule_free_eval_params(state._replace(z=leads), params)

@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar, cast
 
 import jax
 
+from jaxgd._staging.settings import lenient
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -76,14 +78,16 @@ class bound(Generic[T]):
         if (compiling := program.compiling) is not None:
             compiling.join()
         program.is_new, program.compiling = False, None
-        return program.jitted(self._leaves, *rest)
+        with lenient():
+            return program.jitted(self._leaves, *rest)
 
     def compile_ahead(self, *rest: Any) -> None:
         """Starts compiling for a call that is sure to come, while Python traces something else."""
         program = self._program
         if not program.is_new:
             return
-        lowered = program.jitted.lower(self._leaves, *rest)  # here, under the caller's settings
+        with lenient():  # here, as settings belong to a thread
+            lowered = program.jitted.lower(self._leaves, *rest)
 
         def finish() -> None:
             with contextlib.suppress(Exception):  # the call itself will raise it
