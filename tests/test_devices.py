@@ -7,10 +7,9 @@ from tests.common import output_of, start_python
 pytestmark = pytest.mark.slow
 
 
-def test_four_devices():
-    assert "passed" in output_of(
-        start_python("-m", "tests.on_devices", "four_devices", JAX_PLATFORMS="cpu")
-    )
+@pytest.mark.parametrize("check", ["four_devices", "explicit_meshes"])
+def test_several_devices(check):
+    assert "passed" in output_of(start_python("-m", "tests.on_devices", check, JAX_PLATFORMS="cpu"))
 
 
 def test_two_processes(tmp_path):

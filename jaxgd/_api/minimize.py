@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxgd._api.call import Call
 from jaxgd._api.execute import RunOptions, execute
+from jaxgd._api.meshes import with_automatic_axes
 from jaxgd._options import Callback, Checkpoint, Constraints, Extras, Validation
 from jaxgd._result.result import Result
 from jaxgd._trees import Tree
@@ -98,6 +99,7 @@ def maximize(*args: Any, **kwargs: Any) -> Result:
 _SIGNATURE = maximize.__signature__ = inspect.signature(minimize)  # type: ignore[attr-defined]
 
 
+@with_automatic_axes
 def _optimize(sign: int, arguments: dict[str, Any]) -> Result:
     options = RunOptions(*map(arguments.pop, RunOptions._fields))
     return execute(Call(**arguments, sign=sign), options)

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgd import _checks as checks
 from jaxgd._api.call import Call
+from jaxgd._api.meshes import with_automatic_axes
 from jaxgd._api.minimize import minimize
 from jaxgd._api.prepare import prepare
 from jaxgd._data.dataset import read_data
@@ -23,6 +24,7 @@ from jaxgd._objective.params import split_params
 from jaxgd._options import Constraints
 from jaxgd._result.result import Result
 from jaxgd._result.sweep_result import SweepResult
+from jaxgd._staging.settings import lenient
 from jaxgd._status import Status
 from jaxgd._trees import Tree
 from jaxgd._warnings import ConvergenceWarning, outside_level
@@ -30,6 +32,7 @@ from jaxgd._warnings import ConvergenceWarning, outside_level
 _GROUP_BYTES = 2**30
 
 
+@with_automatic_axes
 def sweep(
     loss: Callable[..., Any],
     params: Tree,
@@ -110,11 +113,9 @@ def sweep(
     size = -(-count // (groups * devices)) * devices  # equal groups share one compiled program
     results = [run_group(np.arange(at, at + size) % count) for at in range(0, count, size)]
     records = [result._record for result in results]
-    record = (
-        records[0]
-        if size == count
-        else jax.tree.map(lambda *parts: jnp.concat(parts)[:count], *records)
-    )
+    join = lambda *parts: jnp.concat(parts)[:count]
+    with lenient():
+        record = records[0] if size == count else jax.tree.map(join, *records)
     result = SweepResult.tree_unflatten(results[0]._notes, (record, grid))
     if (result.status == Status.DIVERGED).all():
         warnings.warn(

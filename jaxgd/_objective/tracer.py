@@ -19,7 +19,8 @@ from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
 from jaxgd._options import Extras, per_example
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.derivatives import Derivative
-from jaxgd._staging.traced import FORMULA_CONSTANTS, Traced, trace
+from jaxgd._staging.meshes import trace_on_mesh
+from jaxgd._staging.traced import FORMULA_CONSTANTS, Traced
 from jaxgd._trees import Leaves, Tree, alike, cast_like, shapes_of
 from jaxgd._warnings import outside_level
 
@@ -89,7 +90,9 @@ class LossTracer:
     def _trace(self, function: Callable[..., Tree], name: str, rows: int) -> Traced:
         with explaining_trace_errors(name):
             kind = Derivative.JVP if name == "grad" else Derivative.GRAD
-            return trace(function, *self._inputs(rows), keep=FORMULA_CONSTANTS, derivative=kind)
+            inputs = self._inputs(rows)
+            given = self.params, self.dataset.leaves[: len(inputs[1])]
+            return trace_on_mesh(function, given, *inputs, keep=FORMULA_CONSTANTS, derivative=kind)
 
     def _call(self, function: Any, params: Leaves, batch: Leaves, context: Context) -> Any:
         asked = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxgd._optional import require
 from jaxgd._result.result import Result
+from jaxgd._staging.settings import lenient
 from jaxgd._status import Status
 
 
@@ -31,7 +32,8 @@ class SweepResult(Result):
 
     def __getitem__(self, run: int) -> Result:
         run = range(len(self))[run]
-        return Result(jax.tree.map(lambda leaf: leaf[run], self._record), self._notes)
+        with lenient():
+            return Result(jax.tree.map(lambda leaf: leaf[run], self._record), self._notes)
 
     @property
     def best_index(self) -> int:
