@@ -59,6 +59,40 @@ def four_devices():
     assert_allclose(runs[0].params, runs[1].params, rtol=1e-5)
 
 
+def explicit_meshes():
+    jax.config.update("jax_num_cpu_devices", 2)
+    import jaxgd
+    from tests.common import DATA, START, fit, least_squares, squared
+
+    mesh, whole, rows = jax.make_mesh((2,), ("d",)), PartitionSpec(), PartitionSpec("d")
+    data, shift = jax.device_put(DATA, NamedSharding(mesh, rows)), np.full(3, 1e-9)
+    mean = lambda *args: jax.lax.pmean(squared(*args).mean(), "d")
+    mapped = jax.shard_map(mean, mesh=mesh, in_specs=(whole, rows, rows), out_specs=whole)
+
+    def typed(w, x, y):
+        return (jax.numpy.einsum("ij,j->i", x, w + shift, out_sharding=rows) - y) ** 2 * 1.5 / 3
+
+    steps = {"learning_rate": 0.1, "epochs": 2}
+    close = lambda found, expected: assert_allclose(found, expected, rtol=1e-4)
+    for options in ({}, steps, steps | {"batch_size": 10}):
+        expected = np.asarray(fit(**options).params)
+        close(fit(mapped, data, **options).params, expected)
+        close(fit(squared, data, device="cpu", **options).params, expected)
+        with jax.set_mesh(mesh):
+            for loss, given in ((squared, DATA), (squared, data), (mapped, data), (typed, data)):
+                close(1 * fit(loss, given, **options).params, expected)  # usable on this mesh
+
+    with jax.set_mesh(mesh):
+        close(jax.jit(lambda data: fit(squared, data, **options).params)(data), expected)
+        close(jaxgd.sweep(squared, START, data, seed=[0, 1], **options)[0].params, expected)
+        captured = lambda w: squared(w, *data).mean()
+        close(jaxgd.minimize(captured, jax.numpy.zeros(3)).params, least_squares(*DATA))
+
+    alone = jax.device_put(START, NamedSharding(jax.make_mesh((1,), ("d",)), whole))
+    from_loader = jaxgd.minimize(squared, alone, [DATA, DATA], **steps)
+    close(from_loader.params, fit(**steps | {"epochs": 4}).params)
+
+
 def one_of_two_processes(port, number, directory):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)

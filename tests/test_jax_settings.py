@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import Constraints, Extras, Validation, stop
-from tests.common import START, fit, regression, squared
+from tests.common import DATA, START, fit, regression, squared
 
 SETTINGS = {
     "nans": lambda: jax.debug_nans(True),
@@ -51,6 +51,14 @@ def test_a_healthy_run_is_the_same(setting, call):
     assert status == expected[0]
     assert_allclose(params, expected[1], rtol=1e-5)
     assert_allclose(losses, expected[2], rtol=1e-5)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_healthy_sweep_is_the_same(setting):
+    options = RATE | {"batch_size": 10, "validation": HELD_OUT}
+    with SETTINGS[setting]():
+        run = jaxgd.sweep(squared, START, DATA, seed=[0, 1, 2], group_size=2, **options)[2]
+    assert_allclose(run.params, fit(seed=2, **options).params, rtol=1e-5)
 
 
 def test_debug_nans_still_finds_the_users_own():

@@ -1,6 +1,7 @@
 """Checks validation data against the training data, and builds its objective."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ def _refuse_missing_values(tracer: LossTracer, objective: Objective) -> None:
         with jax.ensure_compile_time_eval():
             params, context = jax.tree.map(_concrete, (tracer.params, tracer.context))
             loss = Loss(objective, Resident(leaves), context)
-            return bool(np.isfinite(compiled(derivatives.value)(loss, params).value))
+            return math.isfinite(compiled(derivatives.value)(loss, params).value)
 
     def filled(places: list[int]) -> Leaves:
         fill = lambda leaf: np.where(np.isfinite(leaf), leaf, np.ones((), leaf.dtype))

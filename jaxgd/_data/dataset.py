@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import mmap
 import numbers
 from typing import Any
 
@@ -128,7 +127,8 @@ def with_weights(dataset: Dataset, weights: Any) -> Dataset:
 
 def is_on_disk(leaf: Any) -> bool:
     """Whether `leaf` is a large memmap, or reads like one, as HDF5 and zarr arrays do."""
-    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not _is_mapped(leaf)
+    is_mapped = isinstance(leaf, np.memmap) and leaf.mode is not None  # a copy keeps the class
+    in_memory = isinstance(leaf, jax.Array | np.ndarray) and not is_mapped
     if (
         in_memory
         or hasattr(leaf, "to_numpy")
@@ -137,14 +137,6 @@ def is_on_disk(leaf: Any) -> bool:
         return False
     large = math.prod(leaf.shape) * leaf.dtype.itemsize > LOADED_UP_TO
     return large or not hasattr(leaf, "__array__")
-
-
-def _is_mapped(array: object) -> bool:
-    """A copy of a memmap keeps its class, but not its file."""
-    base = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return isinstance(array, np.memmap) and isinstance(base, mmap.mmap)
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgd._backend import is_key
 from jaxgd._data import plan
 from jaxgd._data.buffers import aligned
+from jaxgd._staging.meshes import automatic, replicated, sharding_of
 from jaxgd._trees import Leaves, Tree, is_traced
 
 _ADOPTED_FROM = 2**22  # bytes
@@ -51,11 +53,16 @@ class Placement:
         return [self._put(leaf, target=rows) for leaf in leaves]
 
     def _put(self, leaf: Any, target: Any = None, always: bool = False) -> Any:
-        if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, np.ndarray | jax.Array):
+        if isinstance(leaf, jax.core.Tracer):
+            return replicated(leaf)
+        if not isinstance(leaf, np.ndarray | jax.Array):
             return leaf
-        if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):
-            sharding = NamedSharding(_automatic(leaf.sharding.mesh), leaf.sharding.spec)
-            return leaf if sharding == leaf.sharding else jax.device_put(leaf, sharding)
+        if (given := sharding_of(leaf)) is not None:
+            if self.device is None:
+                sharding = NamedSharding(automatic(given.mesh), given.spec)
+                return leaf if sharding == given else jax.device_put(leaf, sharding)
+            # By way of the host, since `device_put` would leave the mesh in the array's type.
+            leaf = leaf if is_key(leaf) else np.asarray(leaf)
         if target is None:
             target = self.device if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
         if isinstance(leaf, np.ndarray):
@@ -70,19 +77,15 @@ class Placement:
             return jax.device_put(leaf, target)
 
 
-def _automatic(mesh: Any) -> Mesh:
-    """The same devices, with XLA rather than the array types deciding how work is divided."""
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-
-
 def requested_placement(device: Any, arrays: Tree) -> Placement | None:
     """What `device=` or the user's own placing of arrays decides, if anything."""
     leaves = [x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array) and not is_traced(x)]
     meshes = [x.sharding.mesh for x in leaves if isinstance(x.sharding, NamedSharding)]
     if device is None:
         if meshes:
-            mesh = _automatic(meshes[0])
-            return Placement(mesh.devices.flat[0].platform, mesh=mesh)
+            mesh = automatic(meshes[0])
+            first = mesh.devices.flat[0]
+            return Placement(first.platform, *((first, None) if mesh.size == 1 else (None, mesh)))
         placed = [next(iter(leaf.devices())) for leaf in leaves if leaf.committed]
         return Placement(placed[0].platform, placed[0]) if placed else None
 
@@ -96,7 +99,7 @@ def requested_placement(device: Any, arrays: Tree) -> Placement | None:
         raise TypeError(f"device must be 'cpu', 'gpu', a jax.Device or a list, but is {device!r}.")
     if len(devices) == 1:
         return Placement(devices[0].platform, devices[0])
-    mesh = _automatic(meshes[0] if meshes else Mesh(np.array(devices), ("rows",)))
+    mesh = automatic(meshes[0] if meshes else Mesh(np.array(devices), ("rows",)))
     if set(mesh.devices.flat) != set(devices):
         raise ValueError(f"device={device!r}, but some arrays are sharded over other devices.")
     return Placement(devices[0].platform, mesh=mesh)
