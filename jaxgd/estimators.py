@@ -55,9 +55,14 @@ class _Scaling:
     def of(cls, table: Any, weights: np.ndarray | None, centred: bool, l2: float = 0) -> "_Scaling":
         rows = np.arange(table.shape[0]) if weights is None else np.flatnonzero(weights)
         if sparse.issparse(table):
-            centre = noise = np.zeros(table.shape[1])
+            centre, noise = np.zeros((2, table.shape[1]))
             shares = np.ones(table.shape[0]) if weights is None else weights
             variance = shares @ table.astype(float).power(2) / shares.sum()
+            # Centring would fill a column in, so only those that are full and constant get it.
+            full = np.flatnonzero(np.bincount(table.indices) >= table.shape[0])
+            dense = cls.of(table[:, full].toarray(), weights, centred)
+            centre[full], noise[full] = dense.centre * (dense.noise > 0), dense.noise
+            variance[noise > 0] = 0
         else:
             sampled = rows
             if len(rows) > _SAMPLED_ROWS:
@@ -73,9 +78,13 @@ class _Scaling:
         return cls(centre, np.where(variance > 0, np.sqrt(variance + l2), 1.0), noise)
 
     def apply(self, table: Any, dtype: Any) -> Any:
-        if sparse.issparse(table):
-            return (table @ sparse.diags_array(1 / self.spread)).astype(dtype)
         has_noise = self.noise.any()
+        if sparse.issparse(table):
+            if has_noise:
+                ones = sparse.csr_array(np.ones((table.shape[0], 1)))
+                table = sparse.csr_array(table - ones @ sparse.csr_array(self.centre[None]))
+                table.data[abs(table.data) <= self.noise[table.indices]] = 0
+            return (table @ sparse.diags_array(1 / self.spread)).astype(dtype)
 
         def standardise(copy: np.ndarray, rows: np.ndarray) -> None:
             np.subtract(rows, self.centre, out=copy)
@@ -170,7 +179,7 @@ class _LinearModel(BaseEstimator):
         self.n_iter_ = self.result_.epochs
         self.coef_ = (self._params["w"] * (unit / spread)).T
         for column in () if partial else np.flatnonzero(self._columns.noise):
-            if not table[:, column].any():  # the method's own rounding may have moved it
+            if not abs(table[:, [column]]).sum():  # the method's own rounding may have moved it
                 self.coef_[..., column] = 0
         self.intercept_ = self._params["b"].astype(float) * unit - self.coef_ @ self._columns.centre
 

@@ -4,6 +4,7 @@ import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.linear_model import ElasticNet, LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -133,12 +134,13 @@ def test_partial_fit_weighs_each_call_against_the_others(scale):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_column_that_is_constant_up_to_rounding_gets_zero(dtype):
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+def test_a_column_that_is_constant_up_to_rounding_gets_zero(kind, dtype):
     x, y = regression(200, 1)
     shares = np.random.default_rng(1).random((200, 3)).astype(dtype)
     ones = (shares / shares.sum(1, keepdims=True)).sum(1)
     assert np.ptp(ones) > 0
-    table = np.c_[x, ones].astype(dtype)
+    table = kind(np.c_[x, ones].astype(dtype))
     model = GDRegressor().fit(table, y)
     assert_allclose([model.coef_[0], model.intercept_], np.polyfit(x[:, 0], y, 1), atol=1e-5)
     assert model.coef_[1] == 0
