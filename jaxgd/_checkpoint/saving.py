@@ -82,7 +82,7 @@ class Saving(Hook):
         run.metrics = {
             name: (at.tolist(), list(values)) for name, (at, values) in saved_metrics(saved).items()
         }
-        self._finished_at = run.clock.step if saved.header["finished"] else None
+        self._finished_at = run.clock.step if saved.header["finished"] and not reopens else None
 
     def __enter__(self) -> "Saving":
         # Signals wait for the segment's end, so that none can land in the middle of a save.
