@@ -1,6 +1,7 @@
 """Takes a call from its arguments to its result, on the host or as one traced program."""
 
 import contextlib
+import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from jaxgd._result.record import Record
 from jaxgd._result.result import Result
 from jaxgd._run import failures
 from jaxgd._run.callbacks import Calling, checked_callbacks
+from jaxgd._run.debugging import Debugging
 from jaxgd._run.driver import Hook, Run, drive
 from jaxgd._run.implicit import run_differentiably
 from jaxgd._run.progress import Progress, is_watched
+from jaxgd._run.replacing import DataReplacer
 from jaxgd._status import MOST_STEPS, Status
 from jaxgd._trees import Tree
 from jaxgd._verdict.diagnosis import Diagnosis
@@ -63,7 +66,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         if is_traced:
             state, outcome = run_differentiably(prepared.problem, state, end)
             return Result(Record.of(prepared.layout, state, outcome, Diagnosis(), {}), notes)
-        record = _on_host(prepared, state, int(end), options, notes)
+        record = _on_host(call, prepared, state, int(end), options, notes)
     result = Result(_with_user_shardings(record, call.params), notes)
     out_of_steps = notes.default_budget or result.steps == MOST_STEPS
     if result.status in (Status.DIVERGED, Status.STALLED) or (
@@ -90,14 +93,17 @@ def _refuse_what_needs_the_host(prepared: Prepared, options: RunOptions) -> None
 
 
 def _on_host(
-    prepared: Prepared, state: State, end: int, options: RunOptions, notes: Notes
+    call: Call, prepared: Prepared, state: State, end: int, options: RunOptions, notes: Notes
 ) -> Record:
     earlier = {} if options.resume is None else options.resume._record.metrics
     metrics = {name: (list(steps), list(values)) for name, (steps, values) in earlier.items()}
     problem, sources = prepared.problem, prepared.sources
     can_fail = failures.can_fail(problem, sources)
     run = Run(problem, state, end, prepared.layout, prepared.placement, metrics, can_fail)
-    hooks: list[Hook] = [Calling(callback) for callback in options.callbacks]
+    retrace = lambda data: prepare(dataclasses.replace(call, data=data)).problem
+    with_data = DataReplacer(sources[0].dataset, retrace)
+    hooks: list[Hook] = [Calling(callback, with_data) for callback in options.callbacks]
+    hooks.append(Debugging())
     if options.progress or (options.progress is None and is_watched()):
         hooks.append(Progress(at_once=bool(options.progress)))
     with failures.unwrapping(sources):
