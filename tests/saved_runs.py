@@ -4,11 +4,16 @@ import numpy as np
 import optax
 
 import jaxgd
-from tests.common import DATA, START, regression, rosenbrock, row_squared, squared
+from tests.common import DATA, START, regression, row_squared, squared
 
 
 def _counting(w, x, y, state):
     return squared(w, x, y), {"calls": state["calls"] + 1}, {"target": y.mean()}
+
+
+def _chain(x):
+    """Quadratic, so that a run does not magnify the rounding of the release that saved it."""
+    return ((x - np.arange(260) % 7) ** 2).sum() + 30 * ((x[1:] - x[:-1]) ** 2).sum()
 
 
 _FIT = {"loss": row_squared, "params": START, "data": DATA}
@@ -16,7 +21,7 @@ RUNS = {
     "adam": _FIT | {"batch_size": 7, "optimizer": optax.adam(0.01)},
     "adaptive": _FIT | {"batch_size": 7, "validation": jaxgd.Validation(), "path": True},
     "newton": _FIT,
-    "lbfgs": {"loss": rosenbrock, "params": np.full(260, 0.5)},
+    "lbfgs": {"loss": _chain, "params": np.zeros(260)},
     "mid-epoch": _FIT
     | {
         "loss": _counting,

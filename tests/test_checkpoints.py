@@ -163,7 +163,7 @@ def test_every_format_still_opens_and_continues(tmp_path, version, name):
     run, call, steps = saved_runs.run, saved_runs.RUNS[name], saved_runs.SAVED_AT[name]
     loaded, again = jaxgd.load(directory, call["params"]), run(name, steps)
     assert loaded.steps == steps
-    assert np.linalg.norm(loaded.params - again.params) < 1e-4 * np.linalg.norm(again.params)
+    assert_allclose(loaded.params, again.params, rtol=1e-4)
     assert_allclose(loaded.history.loss, again.history.loss, rtol=1e-4)
 
     def doubled(*args, **state):

@@ -54,7 +54,7 @@ def test_certified_coefficients(reference, name):
     assert_allclose(
         [*[model.intercept_] * intercept, *model.coef_],
         problem.certified,
-        rtol=1e-3 if name == "Filip" else 1e-5,
+        rtol=1e-4 if name == "Filip" else 1e-5,
     )
 
 

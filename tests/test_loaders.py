@@ -222,3 +222,25 @@ def test_a_divergence_on_a_loader_is_explained():
         fit(squared, batches(np.where(np.arange(400) == 123, np.nan, Y)), learning_rate=0.1)
     with pytest.warns(jaxgd.ConvergenceWarning, match="would be stable"):
         fit(squared, batches(Y), learning_rate=9.0)
+
+
+def test_frames_from_a_loader_are_aligned_by_name():
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(40, 2)), columns=["a", "b"])
+    y = frame.to_numpy() @ [1, -2]
+    batches = lambda *orders: [
+        (frame[list(order)][20 * at : 20 * at + 20], y[20 * at : 20 * at + 20])
+        for at, order in enumerate(orders)
+    ]
+    result = jaxgd.minimize(
+        lambda w, x, y: (x @ w - y) ** 2,
+        np.zeros(2),
+        batches("ab", "ba"),
+        learning_rate=0.2,
+        epochs=40,
+        validation=jaxgd.Validation(batches("ba", "ab")),
+    )
+    assert_allclose(result.params, [1, -2], rtol=1e-4)
+    assert result.history.validation_loss[-1] < 1e-6

@@ -47,6 +47,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         checked_checkpoint(options.checkpoint),
     )
     prepared = prepare(call, None if options.resume is None else options.resume._record.clock)
+    loader = prepared.sources[0].loader
     notes = Notes(
         sign=call.sign,
         exact=prepared.problem.is_exact,
@@ -55,6 +56,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         plain_descent=call.optimizer is None,
         default_budget=prepared.budget.is_default,
         needs_rate=prepared.problem.limits.prox is not None,
+        can_go_on=loader is None or not loader.one_shot,
         data_names=prepared.sources[0].dataset.names,
     )
     is_traced = prepared.problem.settings.is_traced

@@ -32,11 +32,8 @@ def held_out_of(
     waits = np.int32(min(patience, MOST_STEPS))
     if validation.data is None:
         return HeldOut(None, None, waits), []
-    source, training = (
-        open_source(validation.data, builder.tracer.loss, "validation data"),
-        builder.tracer.dataset,
-    )
-    source.dataset = source.dataset.with_columns_of(training)
+    training = builder.tracer.dataset
+    source = open_source(validation.data, builder.tracer.loss, "validation data", like=training)
     found, expected = source.dataset.row_shapes(), training.row_shapes()
     has_loader = source.loader is not None or isinstance(builder.batching, LoaderBatching)
     # A loader's rows may differ in length from batch to batch.

@@ -38,7 +38,7 @@ def data_digest(source: Source) -> str | None:
     return digest((np.int64(dataset.rows), list(map(_as_used, samples))))
 
 
-def loader_identity(source: Source) -> dict[str, Any] | None:
+def stream_identity(source: Source) -> dict[str, Any] | None:
     """What `data_digest` leaves out of data that is streamed, from disk or from a loader."""
     if (loader := source.live_loader) is None:
         return {"contents": _digest_on_disk(source.dataset)} if source.is_streamed else None
@@ -50,7 +50,7 @@ def loader_identity(source: Source) -> dict[str, Any] | None:
     }
 
 
-def is_another_loader(saved: Any, current: Any, source: Source) -> bool:
+def is_another_stream(saved: Any, current: Any, source: Source) -> bool:
     """An older save lacks some of the keys, and is judged by those that it has."""
     if saved is None or current is None:
         return False

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxgd._backend import like_xla
-from jaxgd._checkpoint.data_identity import data_digest, digest, is_another_loader, loader_identity
+from jaxgd._checkpoint.data_identity import data_digest, digest, is_another_stream, stream_identity
 from jaxgd._checkpoint.schema import on_host
 from jaxgd._data.source import Source
 from jaxgd._loop.problem import Problem
@@ -58,7 +58,7 @@ def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
             "optimizer": _program_digest(problem.method),
             "constraints": _program_digest(problem.limits),
         },
-        "loaders": list(map(loader_identity, sources)),
+        "loaders": list(map(stream_identity, sources)),
         "trial": [float(trial.state.trend.first), float(moved)],
     }
 
@@ -81,10 +81,12 @@ def ending_of(run: Run) -> list[Any]:
 def first_difference(
     saved: dict[str, Any], current: dict[str, Any], sources: list[Source]
 ) -> str | None:
-    if any(map(is_another_loader, saved.get("loaders", ()), current["loaders"], sources)):
+    if any(map(is_another_stream, saved.get("loaders", ()), current["loaders"], sources)):
         return "data"
-    groups = ["always"] + ["programs"] * (saved["software"] == current["software"])
-    for group in groups:
+    if sources[0].live_loader is not None:  # its largest batch depends on how far it was read
+        batching = [current["always"]["batching"][0], *saved["always"]["batching"][1:]]
+        saved = saved | {"always": saved["always"] | {"batching": batching}}
+    for group in ["always", "programs"] if saved["software"] == current["software"] else ["always"]:
         for name, value in saved[group].items():
             if current[group][name] != value:
                 return name

@@ -33,7 +33,8 @@ def is_loader(data: Any, loss: Callable[..., Any]) -> bool:
 class Loader:
     """Checked batches as NumPy leaves. A first pass learns their number and their shapes.
 
-    With `max_steps` it reads only as far as the run can go, which starts `done` batches in.
+    With `max_steps` it reads only as far as the run can go, which starts `done` batches in. Frames
+    get the order of columns that `like` has, or else the first batch.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Loader:
         epochs: int | None,
         max_steps: int | None,
         done: int,
+        like: Dataset | None = None,
     ) -> None:
         self.one_shot = isinstance(batches, Iterator)
         if self.one_shot and (epochs or 1) > 1:
@@ -51,6 +53,7 @@ class Loader:
         most = max_steps if self.one_shot or max_steps is None else done + max_steps + 1
         self._batches, self._label, self._most = batches, label, most
         self._first: Dataset | None = None
+        self._like = like
         self._plain: set[tuple[object, ...]] = set()  # forms of batch that need no converting
         self._sparse_lengths: dict[int, int] = {}
         self.shapes: dict[Shapes, str] = {}  # with the name of the first batch that had each
@@ -124,6 +127,7 @@ class Loader:
         dataset = read_data(batch, name)
         if not dataset.leaves:
             raise ValueError(f"There are no arrays in {name}, which is {batch!r:.80}.")
+        dataset = dataset.with_columns_of(self._first or self._like or dataset)
         first = self._first = self._first or dataset
         kinds = [[(row.ndim, row.dtype) for row in data.shapes(None)] for data in (dataset, first)]
         if dataset.structure != first.structure or kinds[0] != kinds[1]:
@@ -143,7 +147,8 @@ class Loader:
                 " compiled on its own. Pad them to a few sizes, such as powers of two, and mask the"
                 " padding in the loss."
             )
-        self._plain.add(_form(dataset.structure, leaves))
+        if not (dataset.columns or dataset.indexes):  # labels need checking every time
+            self._plain.add(_form(dataset.structure, leaves))
         return leaves
 
     def _padded(self, arguments: tuple[Any, ...]) -> Leaves:

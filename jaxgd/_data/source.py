@@ -66,11 +66,14 @@ def open_source(
     epochs: int | None = None,
     max_steps: int | None = None,
     done: int = 0,
+    like: Dataset | None = None,
 ) -> Source:
+    """Frames get the order of columns that they have in `like`."""
     if not is_loader(data, loss):
         dataset = read_data(data, label)
+        dataset = dataset.with_columns_of(like or dataset)
         return Source(dataset if weights is None else with_weights(dataset, weights))
     if weights is not None:
         raise ValueError("weights cannot be matched to a loader's rows. Put them in its batches.")
-    loader = Loader(data, label, epochs, max_steps, done)
+    loader = Loader(data, label, epochs, max_steps, done, like)
     return Source(loader.dataset, loader)
