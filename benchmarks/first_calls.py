@@ -226,7 +226,7 @@ def compared(work, rounds):
 
 def first_calls(scale):
     for work in list(JOBS)[::scale]:
-        yield compared(work, 5 if scale == 1 else 1)
+        yield compared(work, 3 if scale == 1 else 1)
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ def minimize(
 
     Raises:
         KeyboardInterrupt: On Ctrl-C, with the resumable partial result as its `result` attribute.
+            Any other exception after the first step carries it too.
     """
     return _optimize(1, dict(locals()))
 
