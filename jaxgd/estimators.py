@@ -60,9 +60,10 @@ class _Scaling:
             variance = shares @ table.astype(float).power(2) / shares.sum()
             # Centring would fill a column in, so only those that are full and constant get it.
             full = np.flatnonzero(np.bincount(table.indices) >= table.shape[0])
-            dense = cls.of(table[:, full].toarray(), weights, centred)
-            centre[full], noise[full] = dense.centre * (dense.noise > 0), dense.noise
-            variance[noise > 0] = 0
+            if full.size:
+                dense = cls.of(table[:, full].toarray(), weights, centred)
+                centre[full], noise[full] = dense.centre * (dense.noise > 0), dense.noise
+                variance[noise > 0] = 0
         else:
             sampled = rows
             if len(rows) > _SAMPLED_ROWS:
