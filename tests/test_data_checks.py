@@ -173,3 +173,20 @@ def test_a_sparse_vector():
 def test_a_raw_rbg_key_is_a_seed():
     typed = jax.random.key(5, impl="rbg")
     assert_same_run(fit(seed=jax.random.key_data(typed), **STEPS), fit(seed=typed, **STEPS))
+
+
+def test_missing_values_in_streamed_validation_data_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(dataset, "LOADED_UP_TO", 0)
+    x = HELD_X.copy()
+    x[37, 1] = np.nan
+    np.save(tmp_path / "x.npy", x)
+    batches = [(x[at : at + 10], HELD_Y[at : at + 10]) for at in range(0, 50, 10)]
+    for held_out in (batches, iter(batches), (np.load(tmp_path / "x.npy", mmap_mode="r"), HELD_Y)):
+        with pytest.raises(ValueError, match="holds nan in row 37"):
+            fit(squared, validation=Validation(held_out), **STEPS)
+
+
+def test_integer_timestamps_from_a_loader_are_refused():
+    batches = [(TIMES[at : at + 100], np.arange(100.0)) for at in (0, 100)]
+    with pytest.raises(ValueError, match=r"values near 1.7e\+09"):
+        minimize(lambda w, t, y: (w * (t - 1.7e9) - y) ** 2, 0.0, batches, learning_rate=1e-6)

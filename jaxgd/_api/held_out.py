@@ -10,6 +10,7 @@ import numpy as np
 from jaxgd import _checks as checks
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._backend import is_key
+from jaxgd._data.dataset import Dataset
 from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source, open_source
@@ -21,6 +22,8 @@ from jaxgd._options import Validation
 from jaxgd._staging.cache import compiled
 from jaxgd._status import MOST_STEPS
 from jaxgd._trees import Leaves, Tree, is_traced
+
+_BLOCK_BYTES = 2**23
 
 
 def held_out_of(
@@ -44,11 +47,30 @@ def held_out_of(
     tracer = dataclasses.replace(builder.evaluator(), dataset=source.dataset, grad=None)
     objective = builder.placement.put(builder.build(tracer, source))
     if not source.is_streamed:
-        _refuse_missing_values(tracer, objective)
+        _refuse_missing_values(tracer, objective, 0)
+    elif flawed := _first_flawed_block(source):
+        first_row, block = flawed
+        on_block = dataclasses.replace(tracer, dataset=block)
+        _refuse_missing_values(on_block, builder.build(on_block, Source(block)), first_row)
     return HeldOut(objective, source.rows(builder.placement, split=True), waits), [source]
 
 
-def _refuse_missing_values(tracer: LossTracer, objective: Objective) -> None:
+def _first_flawed_block(source: Source) -> tuple[int, Dataset] | None:
+    """Of streamed data, the first block with a missing value, and the row that it starts at."""
+    dataset, first_row = source.dataset, 0
+    size = max(1, _BLOCK_BYTES // dataset.row_bytes)
+    from_disk = (
+        [np.array(leaf[start : start + size]) for leaf in dataset.leaves]
+        for start in range(0, dataset.rows, size)
+    )
+    for leaves in source.live_loader or from_disk:
+        if any(map(_has_missing_values, leaves)):
+            return first_row, dataclasses.replace(dataset, leaves=leaves, rows=len(leaves[0]))
+        first_row += len(leaves[0])
+    return None
+
+
+def _refuse_missing_values(tracer: LossTracer, objective: Objective, first_row: int) -> None:
     """They would make every epoch look no better than the last. A loss may mask them, though."""
     dataset = tracer.dataset
     flawed = [at for at, leaf in enumerate(dataset.leaves) if _has_missing_values(leaf)]
@@ -72,8 +94,9 @@ def _refuse_missing_values(tracer: LossTracer, objective: Objective) -> None:
             leaf = np.asarray(dataset.leaves[at])
             place = tuple(np.argwhere(~np.isfinite(leaf))[0])
             raise ValueError(
-                f"{dataset.names[at]} holds {leaf[place]} in row {place[0]}, so the validation loss"
-                " is not finite. Drop or fill in such rows, or mask them in the loss."
+                f"{dataset.names[at]} holds {leaf[place]} in row {first_row + place[0]}, so the"
+                " validation loss is not finite. Drop or fill in such rows, or mask them in the"
+                " loss."
             )
 
 

@@ -63,6 +63,12 @@ class LossTracer:
             return self
         return self._others.setdefault(tuple(row), dataclasses.replace(self, dataset=dataset))
 
+    def check_batch(self, leaves: Leaves) -> None:
+        """For a loader, whose dataset has only shapes."""
+        rows, like = ONE_ROW if self.per_example else len(leaves[0]), self.on_rows_like(leaves)
+        batch = dataclasses.replace(self.dataset, leaves=leaves, rows=len(leaves[0]))
+        refuse_rounded_integers(batch, like._loss_on(rows), like._inputs(rows))
+
     def row_cost(self, rows: int) -> RowCost:
         rows = ONE_ROW if self.per_example else rows
         cost = profile(self._loss_on(rows).program)
