@@ -21,7 +21,8 @@ def test_frozen_leaves_are_untouched_even_by_weight_decay(frozen):
     result = minimize(
         loss, params, optimizer=optax.adamw(0.1), epochs=9, constraints=Constraints(frozen=frozen)
     )
-    assert result.params["b"][0] is params["b"][0] and result.params["a"] > 0.5
+    assert_array_equal(result.params["b"][0], params["b"][0], strict=True)
+    assert not np.shares_memory(result.params["b"][0], params["b"][0]) and result.params["a"] > 0.5
 
 
 @pytest.mark.parametrize("method", [*METHODS, {"optimizer": optax.lbfgs()}])

@@ -98,13 +98,13 @@ def test_a_checkpoint_knows_the_labels_of_a_loader_that_shuffles(kept, noise, tm
 
 
 def test_a_save_without_the_newer_digests_is_recognised(on_disk, tmp_path, monkeypatch):
-    def as_it_was(source, identify=identity.loader_identity):
+    def as_it_was(source, identify=identity.stream_identity):
         return source.loader and {key: identify(source)[key] for key in ("rows", "opening")}
 
     for name, rows in (("disk", (on_disk(X), Y)), ("loader", Batches())):
         options = STEPS | {"data": rows, "checkpoint": tmp_path / name}
         with monkeypatch.context() as patch:
-            patch.setattr(identity, "loader_identity", as_it_was)
+            patch.setattr(identity, "stream_identity", as_it_was)
             fit(**options)
         assert fit(**options | {"epochs": 3}).epochs == 3
 
