@@ -60,7 +60,8 @@ def test_state_is_carried_and_args_are_not_batched(size, steps):
         evaluate=lambda w, *_, state: state["calls"] * 1.0,
     )
     result = fit(loss, extras=extras, batch_size=size, learning_rate=0.01, epochs=3)
-    assert result.state == {"rows": 150, "calls": steps} and result.loss == steps
+    assert result.state == {"rows": 150, "calls": steps}
+    assert_allclose(result.loss, steps, rtol=1e-6)  # a weighted mean over batches
     assert_allclose(
         result.params, fit(batch_size=size, learning_rate=0.04, epochs=3).params, rtol=1e-5
     )
