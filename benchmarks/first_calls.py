@@ -150,6 +150,7 @@ class Job(NamedTuple):
     rival: str
     target: float | None
     rtol: float = 1e-6  # between the two final losses
+    rounds: int = 3
 
 
 BFGS, SCAN, STEP = "Optimistix BFGS", "one jit of nested scans", "a jitted optax step"
@@ -187,7 +188,7 @@ JOBS = {
     "GDClassifier, 1M × 100": Job(partial(classifier, 1_000_000, 100), NEWTON, 1),
     **{
         f"{count:,} leaves, {'Adam' if tuned else 'nothing tuned'}": Job(
-            partial(small_leaves, count, tuned), STEP, 0.67, 0.02
+            partial(small_leaves, count, tuned), STEP, 0.67, 0.02, 3 if count < 1000 else 1
         )
         for count in (300, 1000)
         for tuned in (True, False)
@@ -226,7 +227,7 @@ def compared(work, rounds):
 
 def first_calls(scale):
     for work in list(JOBS)[::scale]:
-        yield compared(work, 3 if scale == 1 else 1)
+        yield compared(work, JOBS[work].rounds if scale == 1 else 1)
 
 
 if __name__ == "__main__":

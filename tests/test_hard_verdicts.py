@@ -173,6 +173,12 @@ def test_a_blow_up_that_stays_finite_is_divergence():
     assert result.loss <= squared(START, *DATA).mean() * 1.0001
 
 
+def test_leaving_the_domain_ends_a_run_whose_gradient_stays_finite():
+    loss = lambda w, y: jnp.log(w) + y * w
+    result = minimize(loss, 1.0, np.ones(8), batch_size=2, learning_rate=0.3, epochs=500)
+    assert result.status == Status.DIVERGED and result.epochs <= 2 and np.isfinite(result.loss)
+
+
 def test_a_stable_run_is_not_divergence_whatever_its_first_loss():
     x = np.linspace(0, 1, 40) ** 8
     options = {"batch_size": 1, "shuffle": False, "learning_rate": 0.01, "epochs": 9}

@@ -105,7 +105,9 @@ def _divergence(problem: Problem, state: State) -> State:
         return state.with_status(diverged, Status.DIVERGED)
 
     soared = divergence.has_soared(trend.previous, trend.first, trend.lowest, trend.rising)
-    soared &= state.recorded > state.clock.batch.clip(0, 1)  # an epoch has ended
+    soared &= state.clock.epoch > 0
+    if problem.batching.steps > 1:  # an optimizer may skip some batches, but not a whole epoch
+        diverged |= xp.isnan(trend.previous)
     blown_up = soared & divergence.has_blown_up(state.params, state.best.params)
     if not problem.is_exact:
         confirm = lambda: divergence.is_far_worse(
