@@ -174,7 +174,7 @@ def test_a_blow_up_that_stays_finite_is_divergence():
 
 
 def test_leaving_the_domain_ends_a_run_whose_gradient_stays_finite():
-    loss = lambda w, y: jnp.log(w) + y * w
+    loss = lambda w, y: jnp.log(w) / 1000 + y * w
     result = minimize(loss, 1.0, np.ones(8), batch_size=2, learning_rate=0.3, epochs=500)
     assert result.status == Status.DIVERGED and result.epochs <= 2 and np.isfinite(result.loss)
 

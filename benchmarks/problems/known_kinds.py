@@ -63,6 +63,12 @@ OTHERS = {
 KINDS = MINIMA | OTHERS
 
 
+def _through_the_host(value):
+    """As 32-bit words, since the callback's thread may not be in 64-bit mode."""
+    words = jax.lax.bitcast_convert_type(value, jnp.uint32)
+    return jax.lax.bitcast_convert_type(jax.pure_callback(np.copy, words, words), value.dtype)
+
+
 def _behind(rule, loss):
     """The loss and any `grad=` that hide its derivatives in the way that `rule` names."""
     slope = jax.grad(loss)
@@ -75,9 +81,7 @@ def _behind(rule, loss):
         hidden.defvjp(lambda x: (loss(x), slope(x)), lambda gradient, bar: (bar * gradient,))
         return hidden, None
     if rule == "callback":
-        # A callback may not run JAX, so it only passes the value through.
-        through = lambda value: jax.pure_callback(np.copy, value, value)
-        return lambda x: through(loss(x)), slope
+        return lambda x: _through_the_host(loss(x)), slope
     return loss, None
 
 
