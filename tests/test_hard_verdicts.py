@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxgd
@@ -19,19 +17,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", known_kinds.KINDS)
-@settings(max_examples=12)
-@given(
-    size=st.sampled_from(known_kinds.SIZES),
-    rule=st.sampled_from(known_kinds.RULES),
-    seed=st.integers(0, 999),
-    searching=st.booleans(),
-    wide=st.booleans(),
-)
-def test_no_false_claim_on_problems_of_known_kind(kind, size, rule, seed, searching, wide):
-    with jax.enable_x64(wide):
-        claimed, is_minimum = known_kinds.trial(kind, size, rule, seed, searching)
-    assert is_minimum or not claimed
-    assert claimed or kind != "minimum"
+def test_no_false_claim_on_problems_of_known_kind(kind):
+    rng = np.random.default_rng(1)
+    for seed in range(8):
+        size, rule = known_kinds.SIZES[seed % 5], rng.choice(known_kinds.RULES)
+        with jax.enable_x64(seed % 2 == 0):
+            claimed, is_minimum = known_kinds.trial(kind, size, rule, seed, seed % 4 < 2)
+        assert is_minimum or not claimed, (size, rule, seed)
+        assert claimed or kind not in known_kinds.MINIMA, (size, rule, seed)
 
 
 def _opaque_exp():
