@@ -43,7 +43,9 @@ def local_view(landscape: Landscape, x: Array, bar: Bar, pinned: Array) -> Local
     scale, curved = model.scale, region.free & ~model.flat
     u = xp.where(curved, x / scale, 0)
     # An absolute size only ever adds a condition, so units cannot make it lie.
-    absolute = loose * xp.maximum(abs(x), 1)
+    # A parameter that has kept the size it was given needs none, and on a tail one would be vast.
+    has_size = (bar.start != 0) & (2 * xp.abs(x) >= xp.abs(bar.start))
+    absolute = loose * xp.where(has_size, abs(x), xp.maximum(abs(x), 1))
 
     reach = scale * xp.max(xp.where(curved, xp.abs(bar.start) / scale, 0))
     vanishing = abs(x) <= select(bar.exhausted, loose * reach, tight * xp.minimum(reach, 1))
