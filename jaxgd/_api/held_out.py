@@ -10,7 +10,8 @@ import numpy as np
 from jaxgd import _checks as checks
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._backend import is_key
-from jaxgd._data.dataset import Dataset
+from jaxgd._data.arrays import has_missing_values
+from jaxgd._data.disk import blocks_in_order
 from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source, open_source
@@ -22,8 +23,6 @@ from jaxgd._options import Validation
 from jaxgd._staging.cache import compiled
 from jaxgd._status import MOST_STEPS
 from jaxgd._trees import Leaves, Tree, is_traced
-
-_BLOCK_BYTES = 2**23
 
 
 def held_out_of(
@@ -49,31 +48,25 @@ def held_out_of(
     if not source.is_streamed:
         _refuse_missing_values(tracer, objective, 0)
     elif flawed := _first_flawed_block(source):
-        first_row, block = flawed
+        first_row, leaves = flawed
+        block = dataclasses.replace(source.dataset, leaves=leaves, rows=len(leaves[0]))
         on_block = dataclasses.replace(tracer, dataset=block)
         _refuse_missing_values(on_block, builder.build(on_block, Source(block)), first_row)
     return HeldOut(objective, source.rows(builder.placement, split=True), waits), [source]
 
 
-def _first_flawed_block(source: Source) -> tuple[int, Dataset] | None:
+def _first_flawed_block(source: Source) -> tuple[int, Leaves] | None:
     """Of streamed data, the first block with a missing value, and the row that it starts at."""
-    dataset, first_row = source.dataset, 0
-    size = max(1, _BLOCK_BYTES // dataset.row_bytes)
-    from_disk = (
-        [np.array(leaf[start : start + size]) for leaf in dataset.leaves]
-        for start in range(0, dataset.rows, size)
-    )
-    for leaves in source.live_loader or from_disk:
-        if any(map(_has_missing_values, leaves)):
-            return first_row, dataclasses.replace(dataset, leaves=leaves, rows=len(leaves[0]))
-        first_row += len(leaves[0])
-    return None
+    if source.loader is not None:
+        return source.loader.first_flawed
+    blocks = blocks_in_order(source.dataset)
+    return next((block for block in blocks if any(map(has_missing_values, block[1]))), None)
 
 
 def _refuse_missing_values(tracer: LossTracer, objective: Objective, first_row: int) -> None:
     """They would make every epoch look no better than the last. A loss may mask them, though."""
     dataset = tracer.dataset
-    flawed = [at for at, leaf in enumerate(dataset.leaves) if _has_missing_values(leaf)]
+    flawed = [at for at, leaf in enumerate(dataset.leaves) if has_missing_values(leaf)]
     if not flawed or is_traced((objective, dataset.leaves)):
         return
 
@@ -98,12 +91,6 @@ def _refuse_missing_values(tracer: LossTracer, objective: Objective, first_row: 
                 " validation loss is not finite. Drop or fill in such rows, or mask them in the"
                 " loss."
             )
-
-
-def _has_missing_values(leaf: Tree) -> bool:
-    if is_traced(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
-        return False
-    return getattr(leaf, "is_fully_addressable", True) and not np.isfinite(np.asarray(leaf)).all()
 
 
 def _concrete(leaf: Tree) -> Tree:

@@ -9,14 +9,12 @@ import numpy as np
 from jaxgd._checkpoint.fingerprint import Fingerprint, fingerprint, shares_fewer_rows
 from jaxgd._checkpoint.schema import on_host
 from jaxgd._data.dataset import Dataset
-from jaxgd._data.disk import ArrayReader
+from jaxgd._data.disk import blocks_in_order
 from jaxgd._data.loader import Loader
 from jaxgd._data.source import Source
-from jaxgd._data.streamed import IN_STORED_ORDER, Request
 from jaxgd._trees import Tree
 
 _REPEATS = 3  # further passes over a loader that must bear out a difference
-_BLOCK_BYTES = 2**23
 
 
 def digest(tree: Tree) -> str:
@@ -84,10 +82,9 @@ def _has_other_rows(loader: Loader, saved: Fingerprint, current: Fingerprint) ->
 
 
 def _digest_on_disk(dataset: Dataset) -> str:
-    read, hashers = ArrayReader(dataset), [hashlib.sha256() for _ in dataset.leaves]
-    size = max(1, _BLOCK_BYTES // dataset.row_bytes)
-    for start in range(0, dataset.rows, size):
-        for hasher, leaf in zip(hashers, read(Request((), IN_STORED_ORDER, start, size)).leaves):
+    hashers = [hashlib.sha256() for _ in dataset.leaves]
+    for _, leaves in blocks_in_order(dataset):
+        for hasher, leaf in zip(hashers, leaves):
             hasher.update(leaf.ravel().view(np.uint8).data)
     return hashlib.sha256(b"".join(hasher.digest() for hasher in hashers)).hexdigest()
 

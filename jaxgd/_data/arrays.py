@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxgd._data.sparse import SparseRows
+from jaxgd._trees import is_traced
 
 _X64 = "or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
 _MOST_PADDING, _PADDING_ALLOWANCE = 10, 2**26
@@ -53,6 +54,12 @@ def as_numeric(name: str, leaf: Any) -> Any:
         what = "text" if isinstance(odd, str | bytes) else "something that is not a number"
         raise TypeError(f"{name} holds {what} ({odd!r:.60}). Encode it as numbers, or drop it.")
     return array.astype(float)
+
+
+def has_missing_values(leaf: Any) -> bool:
+    if is_traced(leaf) or not jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact):
+        return False
+    return getattr(leaf, "is_fully_addressable", True) and not np.isfinite(np.asarray(leaf)).all()
 
 
 def check_cast(name: str, array: np.ndarray) -> None:

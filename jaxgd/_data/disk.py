@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from jaxgd._data.arrays import check_cast
 from jaxgd._data.buffers import Recycler
 from jaxgd._data.dataset import Dataset
-from jaxgd._data.streamed import Block, Request
+from jaxgd._data.streamed import IN_STORED_ORDER, Block, Request
+from jaxgd._trees import Leaves
 
 _PIECES_IN_A_BLOCK = 64  # each about 128 KB; shorter reads are half as fast
+_BLOCK_BYTES = 2**23
 
 
 class ArrayReader:
@@ -61,6 +64,13 @@ class ArrayReader:
         edges = positions[first : last + 1].clip(begin, end)
         offsets = starts[first:last] - positions[first:last]
         return sorted(zip((edges[:-1] + offsets).tolist(), (edges[1:] + offsets).tolist()))
+
+
+def blocks_in_order(dataset: Dataset) -> Iterator[tuple[int, Leaves]]:
+    """One pass, as blocks with the row that each starts at."""
+    read, size = ArrayReader(dataset), max(1, _BLOCK_BYTES // dataset.row_bytes)
+    for start in range(0, dataset.rows, size):
+        yield start, read(Request((), IN_STORED_ORDER, start, size)).leaves
 
 
 class _Stored:

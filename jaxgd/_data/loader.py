@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd._data.arrays import has_missing_values
 from jaxgd._data.dataset import Dataset, read_data
 from jaxgd._data.sparse import SparseRows
 from jaxgd._data.spool import Spool
@@ -59,9 +60,13 @@ class Loader:
         self.shapes: dict[Shapes, str] = {}  # with the name of the first batch that had each
         self._spool = Spool(self._read()) if self.one_shot else None
         self.opening: Leaves = []  # the first batch
+        # Of held-out data, the first batch with a missing value, and the row that it starts at.
+        self.first_flawed: tuple[int, Leaves] | None = None
         rows = count = last = 0
         for leaves in self._spool or self._read():
             self.opening = self.opening or [leaf.copy() for leaf in leaves]
+            if like and not self.first_flawed and any(map(has_missing_values, leaves)):
+                self.first_flawed = rows, [leaf.copy() for leaf in leaves]
             last = len(leaves[0])
             rows, count = rows + last, count + 1
         if (first := self._first) is None:
