@@ -9,6 +9,7 @@ from jaxgd._api.sweep import sweep
 from jaxgd._api.textbook import gradient_descent
 from jaxgd._checkpoint.loading import load
 from jaxgd._data.sparse import SparseRows
+from jaxgd._methods.lazy import lazy
 from jaxgd._options import (
     Callback,
     Checkpoint,
@@ -43,6 +44,7 @@ __all__ = [
     "by_epoch",
     "diagnostics",
     "gradient_descent",
+    "lazy",
     "load",
     "losses",
     "maximize",

@@ -40,6 +40,7 @@ from jaxgd._objective.layout import Layout
 from jaxgd._objective.loader_pass import LoaderObjective
 from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, Objective, full_precision
 from jaxgd._objective.params import split_params
+from jaxgd._objective.tables import worth_updating_by_rows
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
 from jaxgd._run.begin import Start
@@ -101,10 +102,16 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         rows = source.rows(placement, split=batching.is_full)
 
         def method_for(objective: Objective, batches: list[Rows]) -> Method:
-            if optimizer is None and rate is None:
-                return choose_method(Loss(on_all_rows, rows, context), params, exact)
             losses = [Loss(objective, batch, context) for batch in batches]
-            return traced_method(optimizer, rate, layout, params, losses, limits)
+            tables = (
+                frozenset() if batching.is_full else worth_updating_by_rows(losses, params, limits)
+            )
+            if optimizer is None and rate is None:
+                return choose_method(Loss(on_all_rows, rows, context), params, exact, tables)
+            method = traced_method(optimizer, rate, layout, params, losses, limits)
+            # Bounds apply to a row's whole update, and a loader's loop measures every gradient.
+            repeats = not limits.is_box and source.live_loader is None
+            return method.by_rows(tables, layout.trained_tree(params), repeats)
 
         for_batch = None
         if (loader := source.live_loader) is not None:
@@ -141,10 +148,12 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         on_host=on_host,
         algebra_on_host=on_host and host_algebra,
         reads_loader=reads_loader,
+        is_large=bool(method.tables) or plan.is_large(cost.parameters),
         unroll=plan.unrolling(placement.platform, steps, step_flops),
     )
     block = plan.block_length(batching, cost.data_bytes, placement.platform, source.is_streamed)
     block = rows.block if isinstance(rows, LoaderRows) else block
+    last_apart = settings.is_large or plan.compiles_last_step_apart(step_flops)
     problem = Problem(
         on_batches=on_batches,
         on_all_rows=on_all_rows,
@@ -155,9 +164,7 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         rule=rule.test,
         tolerance=None if stochastic else rule.tolerance,
         held_out=held_out,
-        batching=dataclasses.replace(
-            batching, block=block, last_apart=plan.compiles_last_step_apart(step_flops)
-        ),
+        batching=dataclasses.replace(batching, block=block, last_apart=last_apart),
         settings=settings,
         for_batch=for_batch,
     )

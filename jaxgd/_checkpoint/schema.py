@@ -80,6 +80,8 @@ _METHODS: dict[type, Table] = {
         "averaged_adam/first_moment": "method.first_moment",
         "averaged_adam/second_moment": "method.second_moment",
         "averaged_adam/average": "method.average",
+        "averaged_adam/rows/visits": "method.visits",
+        "averaged_adam/rows/steps": "method.steps_by_rows",
     },
     Newton: {
         "newton/scale": "method.search.eigen.scale",
@@ -101,7 +103,15 @@ _METHODS: dict[type, Table] = {
     },
 }
 # A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
-_OPTIONAL = ("rule", "epoch_start", "last_move", "sums/shortfall", "validation/", "evaluation/")
+_OPTIONAL = (
+    "rule",
+    "epoch_start",
+    "last_move",
+    "sums/shortfall",
+    "validation/",
+    "evaluation/",
+    "averaged_adam/rows/",
+)
 
 
 def state_table(method: Method) -> Table:

@@ -1,10 +1,12 @@
 """Choices that affect only speed and memory, made from shapes and estimated cost."""
 
+import math
 from typing import NamedTuple
 
 from jaxgd._data.rows import WIDE_ROW, Batching, Chunking
 
 KB, MB = 2**10, 2**20
+SMALLEST_TABLE = 2**15  # elements; a smaller leaf is updated whole in a few microseconds
 
 
 class RowCost(NamedTuple):
@@ -71,6 +73,11 @@ def streamed_chunk(batch_size: int, cost: RowCost) -> int:
     return max(batch_size, 8 * MB // int(cost.data_bytes + cost.working_bytes + 1), 1)
 
 
+def updates_by_rows(table: tuple[int, ...], rows_read: int) -> bool:
+    """Reading, merging and writing a row costs about as much as updating eight in order."""
+    return math.prod(table) >= SMALLEST_TABLE and table[0] >= 8 * rows_read
+
+
 def belongs_on_host(step_flops: float) -> bool:
     """A step this small ends on a CPU before a GPU has launched its kernels."""
     return step_flops <= 4000
@@ -79,6 +86,11 @@ def belongs_on_host(step_flops: float) -> bool:
 def compiles_last_step_apart(step_flops: float) -> bool:
     """XLA makes one kernel of a tiny hot loop, but not of one that also hands on its gradient."""
     return step_flops <= 2048
+
+
+def is_large(parameters: int) -> bool:
+    """Past the cache, where each further copy of the parameters costs time as well as memory."""
+    return parameters >= 2**20
 
 
 def keeps_books_on_host(platform: str, parameters: int) -> bool:

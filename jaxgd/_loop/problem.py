@@ -32,6 +32,7 @@ class Settings:
     on_host: bool  # NumPy keeps the books between segments
     algebra_on_host: bool  # and runs the verdict, and any method that can
     reads_loader: bool = False  # which only the host can, so it also closes each epoch
+    is_large: bool = False  # copies of the parameters count, so the loop keeps few
     unroll: int = 1
 
 

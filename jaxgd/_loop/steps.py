@@ -14,7 +14,7 @@ from jaxgd._loop.state import State, Sums
 from jaxgd._methods.contract import Step
 from jaxgd._objective.loss import NO_CONTEXT, Loss
 from jaxgd._staging import lockstep
-from jaxgd._trees import Leaves, Tree, cast_like, zeros_like
+from jaxgd._trees import Leaves, Tree, cast_like, l1_norm, norm, zeros_like
 
 
 def take_step(problem: Problem, state: State, rows: Rows) -> tuple[State, Step]:
@@ -29,7 +29,7 @@ def take_step(problem: Problem, state: State, rows: Rows) -> tuple[State, Step]:
 
 
 class Last(NamedTuple):
-    """What the end of an epoch needs of its last step."""
+    """What the end of an epoch needs of its last step: norms. For a large model, only those."""
 
     gradient: Leaves
     move: Leaves | None
@@ -48,11 +48,16 @@ def batch_step(problem: Problem, state: State, batch: Leaves) -> tuple[State, La
     block = jax.tree.map(lambda total, term: total + jnp.where(finite, term, 0), sums.block, terms)
     sums = sums._replace(block=block, skipped=sums.skipped + (~finite).astype(jnp.int32))
     last = Last(taken.gradient, taken.move if watches_last_move(problem) else None)
+    if problem.settings.is_large:
+        last = cast_like(
+            Last([norm(last.gradient)], last.move and [l1_norm(last.move)]),
+            no_last_step(problem, state),
+        )
     return state._replace(sums=sums), last
 
 
 def no_last_step(problem: Problem, state: State) -> Last:
-    nothing = zeros_like(state.params)
+    nothing = zeros_like([state.trend.first] if problem.settings.is_large else state.params)
     return Last(nothing, nothing if watches_last_move(problem) else None)
 
 

@@ -5,18 +5,22 @@ and Carmon, 2023), in the direction that Adam would take (Kingma and Ba, 2015). 
 grow from tiny to the problem's own scale within tens of steps, and shrink as 1/sqrt(t) once the
 parameter stops travelling. The reported point is a polynomial-decay average (Shamir and Zhang,
 2013), which does the work of a schedule without needing to know the budget.
+
+A row of a large table steps only when a batch gives it a gradient, and its t counts those steps.
 """
 
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd._backend import Array, Scalar, namespace
-from jaxgd._methods.contract import Method, Step, Traits, evaluate, updated
+from jaxgd._data.plan import SMALLEST_TABLE
+from jaxgd._methods.contract import Method, Step, Traits, evaluate_by_rows, updated
 from jaxgd._objective.limits import Limits, Region
 from jaxgd._objective.loss import Loss
-from jaxgd._trees import Leaves, l1_norm, pytree
+from jaxgd._trees import Leaves, l1_norm, pytree, static
 
 _CLIP = 10  # root mean squares: one wild gradient, as near a pole, must not slow later steps
 _AVERAGING = 8  # the average forgets at a rate of (this + 1) / t
@@ -30,10 +34,17 @@ class AveragedAdamState(NamedTuple):
     first_moment: Leaves
     second_moment: Leaves
     average: Leaves
+    visits: Leaves  # for each leaf that could be a table, the updates by rows of each row
+    steps_by_rows: Scalar
+
+
+_PER_PARAMETER = slice(2, 7)
 
 
 @pytree
 class AveragedAdam(Method):
+    tables: tuple[int, ...] = static(default=())
+
     traits: ClassVar[Traits] = Traits(backs_off=True)
 
     def init(self, params: Leaves, loss: Loss) -> AveragedAdamState:
@@ -42,9 +53,9 @@ class AveragedAdam(Method):
         sizes = [abs(leaf).sum() / max(leaf.size, 1) for leaf in params]
         distance = [zero + 1e-4 * size + 1e-9 for zero, size in zip(zeros, sizes)]
         moment = list(map(xp.zeros_like, params))
-        return AveragedAdamState(
-            xp.int32(0), xp.float32(1), params, distance, moment, zeros, params
-        )
+        visits = [xp.zeros(len(x), np.int32) if x.size >= SMALLEST_TABLE else None for x in params]
+        held = params, distance, moment, zeros, params
+        return AveragedAdamState(xp.int32(0), xp.float32(1), *held, visits, xp.int32(0))
 
     def point(self, state: AveragedAdamState, params: Leaves, limits: Limits) -> Leaves:
         return limits.feasible(state.average)
@@ -53,18 +64,21 @@ class AveragedAdam(Method):
         return state if moved_to is None else state._replace(average=moved_to)
 
     def step(self, state: AveragedAdamState, params: Leaves, loss: Loss, limits: Limits) -> Step:
-        outputs, gradient = evaluate(loss, limits, params)
+        outputs, gradient, rows = evaluate_by_rows(loss, limits, params, self.tables)
+        here, limits = rows.take(params), rows.within(limits, params)
         usable, count = jnp.isfinite(outputs.value), state.steps + 1
         t = count.astype(jnp.float32)
         damping = jnp.where(usable, jnp.minimum((1 + 2 / t) * state.damping, 1), state.damping / 2)
-        share = damping * jnp.minimum(1.5 * jax.lax.rsqrt(t), 1)
-        fading = 0.4 / (t + 30)  # a long way from the start must not keep the steps large for ever
         first = lambda: _first_distance(outputs.value, gradient)
-        first_distance = jax.lax.cond(count == 1, first, lambda: 0 * t)
-        regions = limits.regions(params, gradient) if limits.is_box else [None] * len(params)
+        first_distance = first() if self.tables else jax.lax.cond(count == 1, first, lambda: 0 * t)
+        regions = limits.regions(here, gradient) if limits.is_box else [None] * len(params)
 
-        def leaf_update(x: Array, g: Array, region: Region | None, *held: Array) -> Leaves:
+        def leaf_update(
+            x: Array, g: Array, region: Region | None, t: Array, *held: Array
+        ) -> Leaves:
             anchor, distance, mean, square, average = held
+            share = damping * jnp.minimum(1.5 * jax.lax.rsqrt(t), 1)
+            fading = 0.4 / (t + 30)  # a long way from the start must not keep steps large for ever
             g = jnp.where(usable, g if region is None else region.slope, 0)
             limit = jnp.where(square > 0, _CLIP * jnp.sqrt(square), jnp.inf)
             g = jnp.where(jnp.abs(g) > limit, limit * jnp.sign(g), g)
@@ -73,7 +87,8 @@ class AveragedAdam(Method):
             # Gradients are taken midway between the lead point and its average.
             lead = 2 * x - average
             anchor += (average - anchor) * fading
-            distance = jnp.maximum(distance * (1 - fading) + first_distance, jnp.abs(lead - anchor))
+            distance = distance * (1 - fading) + jnp.where(t == 1, first_distance, 0)
+            distance = jnp.maximum(distance, jnp.abs(lead - anchor))
             lead -= share * distance * mean * jax.lax.rsqrt(square + 1e-36)
             lead = lead if region is None else jnp.clip(lead, region.lower, region.upper)
             if limits.l1 is None:  # only of points where the loss is finite, to fall back on
@@ -83,9 +98,19 @@ class AveragedAdam(Method):
                 average = lead
             return [(lead + average) / 2 - x, anchor, distance, mean, square, average]
 
-        updates, *held = map(list, zip(*map(leaf_update, params, gradient, regions, *state[2:])))
-        moved, move = updated(params, updates, gradient, limits)
-        return Step(moved, AveragedAdamState(count, damping, *held), outputs, gradient, move)
+        visits, times = rows.take(state.visits), [t] * len(params)
+        by_rows = state.steps_by_rows + bool(self.tables)
+        for at in self.tables:
+            visits[at] += 1
+            own = (visits[at] + count - by_rows).astype(jnp.float32)
+            times[at] = own.reshape(-1, *[1] * (params[at].ndim - 1))
+        old = [rows.take(leaves) for leaves in state[_PER_PARAMETER]]
+        updates, *new = map(list, zip(*map(leaf_update, here, gradient, regions, times, *old)))
+        moved, move = updated(here, updates, gradient, limits)
+        rows = rows.where_any(gradient, params)
+        held = map(rows.put, state[_PER_PARAMETER], new)
+        state = AveragedAdamState(count, damping, *held, rows.put(state.visits, visits), by_rows)
+        return Step(rows.put(params, moved), state, outputs, gradient, move)
 
 
 def _first_distance(value: Scalar, gradient: Leaves) -> Scalar:

@@ -10,8 +10,8 @@ from jaxgd._objective.loss import Loss
 from jaxgd._trees import Leaves, shapes_of
 
 
-def choose_method(loss: Loss, params: Leaves, is_exact: bool) -> Method:
-    """`is_exact`: each step sees the very loss that is being minimized."""
+def choose_method(loss: Loss, params: Leaves, is_exact: bool, tables: frozenset[int]) -> Method:
+    """`is_exact`: each step sees the very loss that is being minimized. `tables` may go by rows."""
     if not is_exact:
-        return AveragedAdam()
+        return AveragedAdam(tuple(sorted(tables)))
     return Newton() if Landscape(loss, Limits(), shapes_of(params)).has_dense_hessian else LBFGS()

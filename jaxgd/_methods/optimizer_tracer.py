@@ -12,10 +12,12 @@ import numpy as np
 import optax
 
 from jaxgd._checks import explaining_trace_errors
+from jaxgd._methods.lazy import knowing_tables
 from jaxgd._methods.transformation import ANY_ROWS, Transformation, is_schedule_free
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
+from jaxgd._objective.tables import looked_up
 from jaxgd._options import by_epoch
 from jaxgd._staging.cache import RecentlyUsed
 from jaxgd._staging.derivatives import Derivative
@@ -111,16 +113,18 @@ def traced_method(
     """`losses` has the shapes of each batch that a step can see."""
     params, value = shapes_of(params), losses[0].objective.outputs.value
     tracer = _OptimizerTracer(optimizer, rate, layout, params, value)
+    tree, tables = layout.trained_tree(params), looked_up(losses[0].objective, len(params))
 
     def remembered(make: Callable[[], Transformation], *more: Tree) -> Transformation:
         if (key := closure_key((optimizer, rate))) is None:
             return make()
         leaves, structure = jax.tree.flatten(shapes_of((params, value, more)))
         context = trace_context()
-        shape = jax.tree.structure(layout.trained_tree(params))
+        shape = jax.tree.structure(tree), tables
         return _traced_methods.get((key, shape, structure, *leaves, context), make)
 
-    with explaining_trace_errors("The optimizer or its schedule"), lenient():
+    what = "The optimizer or its schedule"
+    with explaining_trace_errors(what), lenient(), knowing_tables(tree, tables):
         method = remembered(lambda: tracer.method({ANY_ROWS: ()}))
         if not method.updates:
             needs = {loss.rows.count: (loss, limits) for loss in losses}

@@ -1,5 +1,6 @@
 """A user's optax transformation, or plain descent at a user's rate."""
 
+import dataclasses
 from typing import ClassVar
 
 import jax
@@ -7,11 +8,13 @@ import numpy as np
 import optax
 
 from jaxgd._backend import Scalar, into, namespace
-from jaxgd._methods.contract import Method, Step, Traits, evaluate, updated
+from jaxgd._methods.contract import Method, Step, Traits, evaluate_by_rows, updated
+from jaxgd._methods.lazy import owners_of
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
 from jaxgd._staging.cache import compiled
 from jaxgd._staging.host import evaluate_on_host
+from jaxgd._staging.row_updates import on_rows, prove
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, Tree, cast_like, nodes_where, pytree, static
 
@@ -26,6 +29,9 @@ class Transformation(Method):
     updates: dict[int, Traced]
     rates: Traced
     averaged: tuple[tuple[int, ...], ...] = static()  # the leaves of each schedule-free state
+    tables: tuple[int, ...] = static(default=())
+    additive: tuple[int, ...] = static(default=())  # tables whose repeated rows need no merging
+    owners: tuple[int | None, ...] = static(default=())  # the leaf that each of the state's is for
 
     traits: ClassVar[Traits] = Traits(is_users=True)
 
@@ -36,17 +42,43 @@ class Transformation(Method):
         return cast_like(state, next(iter(self.updates.values())).outputs[1])
 
     def step(self, state: Tree, params: Leaves, loss: Loss, limits: Limits) -> Step:
-        outputs, gradient = evaluate(loss, limits, params)
+        outputs, gradient, rows = evaluate_by_rows(loss, limits, params, self.tables, self.additive)
+        held, structure = jax.tree.flatten(state)
+        before = jax.tree.unflatten(structure, rows.take(held, self.owners))
+        here, limits, step = rows.take(params), rows.within(limits, params), loss.context.step
         # It is shown only the slope that is open to it, so that its fixed points are optima.
-        inputs = (limits.slopes(params, gradient), state, params, outputs.value, loss.context.step)
-        if ANY_ROWS in self.updates:
+        inputs = (limits.slopes(here, gradient), before, here, outputs.value, step)
+        if self.tables:
+            updates, after = on_rows(self.updates[ANY_ROWS], *inputs)
+        elif ANY_ROWS in self.updates:
             updates, after = self.updates[ANY_ROWS](*inputs)
         else:
             updates, after = self.updates[loss.rows.count](*inputs, loss, limits)
-        after = cast_like(after, state)
-        rate = 0.0 if limits.prox_penalty is None else self.rate(after, loss.context.step)
-        moved, move = updated(params, updates, gradient, limits, rate)
+        held = rows.put(held, jax.tree.leaves(cast_like(after, state)), self.owners)
+        after = jax.tree.unflatten(structure, held)
+        rate = 0.0 if limits.prox_penalty is None else self.rate(after, step)
+        moved, move = updated(here, updates, gradient, limits, rate)
+        moved, move = rows.put(params, moved), list(move)
+        for at in self.additive:
+            moved[at] = rows.add(params[at], at, updates[at])
+            # Computed only if the loop reads them, which is once an epoch.
+            gradient[at], move[at] = (rows.summed(x[at], at, params) for x in (gradient, move))
         return Step(moved, after, outputs, gradient, move)
+
+    def by_rows(self, tables: frozenset[int], params: Tree, repeats: bool) -> "Transformation":
+        """Updating by rows those of `tables` for which that provably changes nothing.
+
+        With `repeats`, a row that a batch uses twice may be added to twice, which saves a merge.
+        """
+        if not tables or ANY_ROWS not in self.updates:
+            return self
+        update = self.updates[ANY_ROWS]
+        owners = owners_of(update.outputs[1], params)
+        proof = prove(update, len(jax.tree.leaves(params)), owners, tables)
+        additive = tuple(sorted(proof.additive)) if repeats else ()
+        return dataclasses.replace(
+            self, tables=tuple(sorted(proof.tables)), additive=additive, owners=owners
+        )
 
     def rate(self, state: Tree, step: Scalar) -> Scalar | None:
         return self.rates(step, state)

@@ -99,17 +99,28 @@ class Objective:
         return widest * at_once if self.per_example else widest
 
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
+        call = lambda traced, data, context, _: (traced(params, data, context), None)
+        return self.mean_of(call, batch, context, None)[0]
+
+    def mean_of(
+        self, call: Callable[..., Tree], batch: Leaves, context: Context, more: Tree
+    ) -> tuple[Outputs, Tree]:
+        """`call(traced, data, context, more)` evaluates the loss, and returns more of its own.
+
+        For a `per_example` loss both have an axis of rows.
+        """
         data = batch[:-1] if self.weighted else batch
         if self.per_example:
             key = None if context.key is None else jax.random.split(context.key, _count(batch))
-            each_row = jax.vmap(self.losses[ONE_ROW], (None, 0, Context(0, None, None)))  # type: ignore[arg-type]
-            values, state, aux = each_row(params, data, context._replace(key=key))
+            one_row = functools.partial(call, self.losses[ONE_ROW])
+            each_row = jax.vmap(one_row, (0, Context(0, None, None), 0))  # type: ignore[arg-type]
+            (values, state, aux), more = each_row(data, context._replace(key=key), more)
             aux = jax.tree.map(lambda leaf: leaf.mean(0), aux)
         else:
-            values, state, aux = self.losses[_count(batch)](params, data, context)
+            (values, state, aux), more = call(self.losses[_count(batch)], data, context, more)
         if self.weighted:
             values = values * batch[-1].astype(values.dtype)
-        return Outputs(values.mean(), state, aux)
+        return Outputs(values.mean(), state, aux), more
 
     def mean_and_gradient(
         self, params: Leaves, batch: Leaves, context: Context

@@ -5,7 +5,7 @@ Under the `*3` upgrade flags an operation is an object, and is known by the name
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -110,6 +110,18 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from equations(inner)
+
+
+def applied(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """One equation of `jaxpr`, on these operands."""
+    given = {var: x for var, x in zip(eqn.invars, operands) if not isinstance(var, core.Literal)}
+    alone = jaxpr.replace(constvars=[], invars=list(given), eqns=[eqn], outvars=eqn.outvars)
+    return jax.core.eval_jaxpr(alone, [], *given.values())
+
+
+def is_explicitly_sharded(jaxpr: Jaxpr) -> bool:
+    avals = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
+    return any(any(aval.sharding.spec) for aval in avals if hasattr(aval, "sharding"))
 
 
 def is_callback(eqn: JaxprEqn) -> bool:
