@@ -116,7 +116,7 @@ def _full_batch(problem: Problem, before: State, end: Scalar) -> tuple[State, Tr
 
 def _mini_batches(problem: Problem, state: State, until: Scalar, end: Scalar) -> tuple[State, Tree]:
     batching, clock, skipped = problem.batching, state.clock, state.sums.skipped
-    start = select(clock.batch == 0, state.params, state.epoch_start or [])
+    start = state.epoch_start and select(clock.batch == 0, state.params, state.epoch_start)
     stop = clock.batch + namespace(clock).minimum(until - clock.step, batching.steps - clock.batch)
     state = state._replace(epoch_start=start)
     state, last, last_batch, reached = mini_batch_steps(problem, state, stop)
@@ -143,13 +143,13 @@ def _mini_batches(problem: Problem, state: State, until: Scalar, end: Scalar) ->
         clock = _next_epoch(new.clock, batching.steps - batching.hot_steps)
         new = new._replace(clock=clock, sums=zeros_like(sums, namespace(sums)))
         new, entry, _ = close_epoch(
-            Epoch(problem, Point(start, new.model), new, means, *final), end
+            Epoch(problem, Point(start or new.params, new.model), new, means, *final), end
         )
         return watched(new, sums), entry
 
     def pause() -> tuple[State, Tree]:
         means = means_of(state.sums, state.clock.batch)
         rate = problem.method.rate(state.method, state.clock.step - 1)
-        return watched(state, state.sums), history_entry(problem, means, start, UNKNOWN, rate)
+        return watched(state, state.sums), history_entry(problem, means, start or [], UNKNOWN, rate)
 
     return cond(reached == batching.steps, close, pause)

@@ -21,7 +21,7 @@ class Epoch:
     """An epoch that has just ended. Stop rules read it; what none of them reads is not computed."""
 
     problem: Problem
-    start: Point  # where it began
+    start: Point  # where it began; or where it ended, if the problem does not keep that
     after: State  # with the trend as it was before
     means: Tree
     last_gradient: Leaves
@@ -96,6 +96,8 @@ def close_epoch(epoch: Epoch, end: Scalar) -> tuple[State, dict[str, Tree], Scal
         trend = state.trend
         soared = divergence.has_soared(loss, trend.first, epoch.after.trend.lowest, trend.rising)
         state = state.with_status(soared, MAYBE_DIVERGED)
+        if not (problem.batching.is_full or problem.keeps_epoch_start):
+            is_lowest &= ~soared  # as a first epoch's is, though its end is no point to keep
 
     if problem.held_out is None:
         state = state._replace(best=select(is_lowest, epoch.start, state.best))

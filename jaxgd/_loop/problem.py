@@ -68,6 +68,12 @@ class Problem:
     def steps_on_host(self) -> bool:
         return self.settings.algebra_on_host and self.method.traits.steps_on_host
 
+    @property
+    def keeps_epoch_start(self) -> bool:
+        """A large model spares that copy, unless the path or a rule may need it."""
+        is_needed = not self.settings.is_large or self.settings.path or self.rule is not None
+        return is_needed and not self.batching.is_full
+
     def for_steps(self, shapes: Shapes | None = None) -> "Problem":
         """What steps need, without any loader: on batches of these shapes, or on its own rows."""
         problem = dataclasses.replace(self, evaluation=None, rule=None, held_out=None)

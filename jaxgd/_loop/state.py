@@ -63,7 +63,7 @@ class State(NamedTuple):
     sums: Sums
     trend: Trend
     best: Point  # by the validation loss if there is one, and otherwise by the epoch's loss
-    epoch_start: Leaves | None  # of the latest epoch; with a full batch that is just one step back
+    epoch_start: Leaves | None  # of the latest epoch, if the problem keeps it
     rule_memory: Tree
     recorded: Scalar  # epochs in the history
     history: dict[str, Tree]

@@ -49,7 +49,7 @@ def begin(problem: Problem, start: Start) -> State:
             since_lowest_validation=zero,
         ),
         best=Point(params, model),
-        epoch_start=None if batching.is_full else params,
+        epoch_start=params if problem.keeps_epoch_start else None,
         rule_memory=jax.tree.map(lambda leaf: xp.asarray(leaf, nothing.dtype), memory),
         recorded=zero,
         history=history.empty(
