@@ -100,4 +100,6 @@ def difference(new: Leaves, old: Leaves) -> Leaves:
 
 def all_finite(leaves: Leaves) -> Scalar:
     xp = namespace(leaves)
+    if xp is np:  # which counts slowly
+        return np.bool_(all(np.isfinite(leaf).all() for leaf in leaves))
     return total(leaves, lambda leaf: ~xp.isfinite(leaf)) == 0

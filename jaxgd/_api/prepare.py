@@ -153,7 +153,7 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
     )
     block = plan.block_length(batching, cost.data_bytes, placement.platform, source.is_streamed)
     block = rows.block if isinstance(rows, LoaderRows) else block
-    last_apart = settings.is_large or plan.compiles_last_step_apart(step_flops)
+    last_apart = bool(method.tables) or plan.compiles_last_step_apart(step_flops)
     problem = Problem(
         on_batches=on_batches,
         on_all_rows=on_all_rows,

@@ -29,7 +29,7 @@ def take_step(problem: Problem, state: State, rows: Rows) -> tuple[State, Step]:
 
 
 class Last(NamedTuple):
-    """What the end of an epoch needs of its last step: norms. For a large model, only those."""
+    """What the end of an epoch needs of its last step: norms. With tables, only those."""
 
     gradient: Leaves
     move: Leaves | None
@@ -48,16 +48,14 @@ def batch_step(problem: Problem, state: State, batch: Leaves) -> tuple[State, La
     block = jax.tree.map(lambda total, term: total + jnp.where(finite, term, 0), sums.block, terms)
     sums = sums._replace(block=block, skipped=sums.skipped + (~finite).astype(jnp.int32))
     last = Last(taken.gradient, taken.move if watches_last_move(problem) else None)
-    if problem.settings.is_large:
-        last = cast_like(
-            Last([norm(last.gradient)], last.move and [l1_norm(last.move)]),
-            no_last_step(problem, state),
-        )
+    if problem.method.tables:
+        norms = Last([norm(last.gradient)], last.move and [l1_norm(last.move)])
+        last = cast_like(norms, no_last_step(problem, state))
     return state._replace(sums=sums), last
 
 
 def no_last_step(problem: Problem, state: State) -> Last:
-    nothing = zeros_like([state.trend.first] if problem.settings.is_large else state.params)
+    nothing = zeros_like([state.trend.first] if problem.method.tables else state.params)
     return Last(nothing, nothing if watches_last_move(problem) else None)
 
 

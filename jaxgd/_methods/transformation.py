@@ -43,6 +43,7 @@ class Transformation(Method):
 
     def step(self, state: Tree, params: Leaves, loss: Loss, limits: Limits) -> Step:
         outputs, gradient, rows = evaluate_by_rows(loss, limits, params, self.tables, self.additive)
+        gradient, params = jax.lax.optimization_barrier((gradient, params))
         held, structure = jax.tree.flatten(state)
         before = jax.tree.unflatten(structure, rows.take(held, self.owners))
         here, limits, step = rows.take(params), rows.within(limits, params), loss.context.step

@@ -42,7 +42,8 @@ def _outcome(problem: Problem, state: State) -> tuple[Outcome, Scalar]:
     unfit = (status == Status.DIVERGED) | ~xp.isfinite(loss) | ~all_finite(point.params)
     if not problem.is_exact:
         risen = (status == Status.BUDGET) & (state.clock.step > 0) & (loss > trend.first)
-        unfit |= risen & divergence.has_left_its_start(point.params, state.origin.params)
+        has_left = lambda: divergence.has_left_its_start(point.params, state.origin.params)
+        unfit |= cond(risen, has_left, lambda: risen)
     return Outcome(*point, loss, status, trend.first), unfit
 
 
