@@ -59,6 +59,12 @@ def test_what_is_recovered(name, most):
     assert research(name).error(research(name).fit().params) < most
 
 
+def test_recommender():
+    error, baseline = research("recommender").main(count=40_000, rows=2000)
+    # The noise alone leaves 0.3, and the true biases without the tastes would leave 0.75.
+    assert 0.3 < error < 0.55 and baseline > 0.9
+
+
 def test_variational():
     e = research("variational")
     assert_allclose(list(e.fit().params.values()), list(e.POSTERIOR.values()), rtol=0.03)
