@@ -23,6 +23,8 @@ SUITES = {
         "shapes",
         "sweeps",
     ],
+    "tables": ["tables"],
+    "memory": ["memory"],
     "first_calls": ["first_calls"],
     "latency": ["repeat_calls"],
     "answers": [

@@ -18,6 +18,8 @@ def markdown(rows):
     def cell(row, name):
         value = row.get(name)
         text = "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+        if name == "copies" and row.get("at most") and value > row["at most"]:
+            return f"**{text}** (over)"
         missed = name == "ratio" and row.get("target") and value < row["target"]
         return f"**{text}** (short)" if missed else text
 

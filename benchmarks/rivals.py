@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+# Below this, one dispatch for each epoch can cost more than sorting random keys inside the jit.
+FEW_ROWS = 4096
+
 
 def optax_step(loss, optimizer, value_and_grad=None):
     value_and_grad = value_and_grad or jax.value_and_grad(lambda *args: loss(*args).mean())
@@ -24,36 +27,50 @@ def optax_step(loss, optimizer, value_and_grad=None):
     return step
 
 
-def expert_program(loss, optimizer, size, epochs, unroll=1, copy=False, value_and_grad=None):
-    """One jit. With `copy`, each epoch gathers a shuffled copy of the data before it steps."""
+def mean_loss(loss, params, data, chunk=None):
+    """Over all rows. Chunks keep a network's intermediate values in cache."""
+    if chunk is None or len(data[0]) <= chunk:
+        return loss(params, *data).mean()
+    rows = len(data[0])
+    total = lambda first, size: loss(
+        params, *(jax.lax.dynamic_slice_in_dim(leaf, first, size) for leaf in data)
+    ).sum()
+    whole = rows // chunk * chunk
+    sums = jax.lax.map(lambda first: total(first, chunk), jnp.arange(0, whole, chunk))
+    return (sums.sum() + (total(whole, rows - whole) if whole < rows else 0)) / rows
+
+
+def scanned_epoch(step, size, carry, order, data, unroll=1, copy=False):
+    """With `copy`, it gathers a shuffled copy of the data before it steps."""
+    rows, whole = len(order), len(order) // size * size
+    take = lambda chosen: tuple(leaf[chosen] for leaf in data)
+    chosen = order[:whole].reshape(-1, size)
+    body = step if copy else lambda carry, chosen: step(carry, take(chosen))
+    carry, values = jax.lax.scan(body, carry, take(chosen) if copy else chosen, unroll=unroll)
+    total = values.sum() * size
+    if whole < rows:
+        carry, value = step(carry, take(order[whole:]))
+        total += value * (rows - whole)
+    return carry, total / rows
+
+
+def expert_program(loss, optimizer, size, epochs, value_and_grad=None, chunk=None, **variant):
+    """The whole run in one jit."""
     step = optax_step(loss, optimizer, value_and_grad)
 
     def run(params, data):
-        rows = len(data[0]) if data else 1
-        whole = rows // (size or rows) * (size or rows)
-        take = lambda chosen: tuple(leaf[chosen] for leaf in data)
-
         def epoch(carry, key):
-            order = jax.random.permutation(key, rows)
-            chosen = order[:whole].reshape(-1, size)
-            body = step if copy else lambda carry, chosen: step(carry, take(chosen))
-            carry, values = jax.lax.scan(
-                body, carry, take(chosen) if copy else chosen, unroll=unroll
-            )
-            total = values.sum() * size
-            if whole < rows:
-                carry, value = step(carry, take(order[whole:]))
-                total += value * (rows - whole)
-            return carry, total / rows
+            order = jax.random.permutation(key, len(data[0]))
+            return scanned_epoch(step, size, carry, order, data, **variant)
 
         carry = params, optimizer.init(params)
         if size is None:
             carry, history = jax.lax.scan(
-                lambda c, _: step(c, data), carry, length=epochs, unroll=unroll
+                lambda c, _: step(c, data), carry, length=epochs, **variant
             )
         else:
             carry, history = jax.lax.scan(epoch, carry, jax.random.split(jax.random.key(0), epochs))
-        return loss(carry[0], *data).mean(), carry[0], history
+        return mean_loss(loss, carry[0], data, chunk), carry[0], history
 
     return jax.jit(run)
 
@@ -63,11 +80,60 @@ def expert(task, optimizer, **options):
     return lambda: program(task.params, task.data)[0]
 
 
-def experts(task, optimizer, **options):
-    """Plain, unrolled, and on a shuffled copy."""
-    variants = [{}, {"unroll": 16 if jax.default_backend() == "gpu" else 4}]
-    variants += [{"copy": True}] * (task.batch_size is not None)
-    return [expert(task, optimizer, **variant, **options) for variant in variants]
+def shuffled_by_numpy(task, init, epoch, chunk=None):
+    """`epoch` returns before its work is done, so the next shuffle overlaps with it."""
+    begin = jax.jit(lambda params: (jax.tree.map(jnp.copy, params), init(params)))
+    measure = jax.jit(functools.partial(mean_loss, task.loss, chunk=chunk))
+
+    def run():
+        carry, rng, history = begin(task.params), np.random.default_rng(0), []
+        for _ in range(task.epochs):
+            order = rng.permutation(len(task.data[0])).astype(np.int32)
+            carry, value = epoch(carry, order, task.data)
+            history.append(value)
+        return measure(carry[0], task.data)
+
+    return run
+
+
+def jitted_epochs(task, init, step, chunk=None, **variant):
+    """A scan over NumPy's shuffled indices, which updates the state in place."""
+    epoch = functools.partial(scanned_epoch, step, task.batch_size, **variant)
+    return shuffled_by_numpy(task, init, jax.jit(epoch, donate_argnums=0), chunk)
+
+
+def jitted_steps(task, init, step, chunk=None):
+    """No scan: a heavy step hides its dispatch, and XLA may compile it better outside a loop."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def on_rows(carry, chosen, data):
+        return step(carry, tuple(leaf[chosen] for leaf in data))
+
+    def epoch(carry, order, data):
+        values = []
+        for first in range(0, len(order), task.batch_size):
+            carry, value = on_rows(carry, order[first : first + task.batch_size], data)
+            values.append(value)
+        return carry, values
+
+    return shuffled_by_numpy(task, init, epoch, chunk)
+
+
+def experts(task, optimizer, chunk=None, heavy=False):
+    """The variants that can be the fastest. Unrolling and copying cannot help a `heavy` step."""
+    on_gpu = jax.default_backend() == "gpu"
+    variants = [{}] if heavy else [{}, {"unroll": 16 if on_gpu else 4}]
+    if task.batch_size is None:
+        return [expert(task, optimizer, chunk=chunk, **variant) for variant in variants]
+    if not heavy:
+        variants.append({"copy": True})
+    parts = task, optimizer.init, optax_step(task.loss, optimizer), chunk
+    calls = [jitted_epochs(*parts, **variant) for variant in variants]
+    if heavy:
+        calls.append(jitted_steps(*parts))
+    if on_gpu or (len(task.data[0]) < FEW_ROWS and not heavy):
+        calls += [expert(task, optimizer, chunk=chunk, **variant) for variant in variants]
+    return calls
 
 
 def usual(task, optimizer, batches=None):
@@ -110,25 +176,24 @@ def numpy_descent(task, value_and_grad, rate):
     return run
 
 
+def fitted_sgd(x, y, rate, epochs, classify):
+    import sklearn
+    from sklearn.linear_model import SGDClassifier, SGDRegressor
+
+    make = functools.partial(SGDClassifier, "log_loss") if classify else SGDRegressor
+    model = make(
+        penalty=None, learning_rate="constant", eta0=rate, max_iter=epochs, tol=None, random_state=0
+    )
+    with sklearn.config_context(assume_finite=True):
+        return model.fit(x, y)
+
+
 def scikit_learn(task, rate, classify):
     x, y = map(np.asarray, task.data)
     measure = jax.jit(lambda *args: task.loss(*args).mean())
 
     def run():
-        import sklearn
-        from sklearn.linear_model import SGDClassifier, SGDRegressor
-
-        make = functools.partial(SGDClassifier, "log_loss") if classify else SGDRegressor
-        model = make(
-            penalty=None,
-            learning_rate="constant",
-            eta0=rate,
-            max_iter=task.epochs,
-            tol=None,
-            random_state=0,
-        )
-        with sklearn.config_context(assume_finite=True):
-            model.fit(x, y)
+        model = fitted_sgd(x, y, rate, task.epochs, classify)
         return measure({"w": model.coef_.ravel(), "b": model.intercept_[0]}, *task.data)
 
     return run

@@ -1,6 +1,5 @@
 """Data on disk, sparse data, checkpoints, and growth with size."""
 
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,10 +9,12 @@ import jax
 import numpy as np
 import optax
 from scipy import sparse
+from sklearn.preprocessing import normalize
 
 import jaxgd
 from benchmarks import rivals
 from benchmarks.problems import training
+from benchmarks.processes import in_fresh_process, peak
 from benchmarks.speed import linear_task, ours, shape
 from benchmarks.timing import race
 
@@ -23,14 +24,6 @@ CAP = 500 * 2**20  # bytes for the whole process; the file is four times this
 def _task_on_disk(directory, size):
     data = tuple(np.load(Path(directory) / name, mmap_mode="r") for name in ("x.npy", "y.npy"))
     return training.Task(training.logistic, training.linear_start(100), data, size, 2)
-
-
-def _peak(*arguments):
-    """A fresh process's peak resident bytes before and after a run."""
-    done = subprocess.run(
-        [sys.executable, "-m", __name__, *map(str, arguments)], capture_output=True, check=True
-    )
-    return list(map(int, done.stdout.split()))
 
 
 def from_disk(scale):
@@ -51,7 +44,7 @@ def from_disk(scale):
                 )
                 against["a Python loop"] = rivals.usual(resident, optax.sgd(rate), in_order)
             work = f"logistic, {shape(rows, 100)}, batch {size or 'full'}"
-            peak = _peak("disk", directory, size or 0)[1] // 2**20
+            megabytes = in_fresh_process(__name__, "disk", directory, size or 0)[1] // 2**20
             for row in race(
                 work,
                 ours(task, learning_rate=rate),
@@ -59,7 +52,7 @@ def from_disk(scale):
                 {"jaxgd in memory": 0.7, "a Python loop": 5},
                 rounds=3,
             ):
-                yield row | {"peak MB": peak}
+                yield row | {"peak MB": megabytes}
 
 
 def from_a_loader(scale):
@@ -78,27 +71,37 @@ def from_a_loader(scale):
     )
 
 
+def _documents(rows, features):
+    """Like text: log-normal lengths, Zipf columns, and rows of unit norm."""
+    rng = np.random.default_rng(0)
+    lengths = np.ceil(rng.lognormal(3.5, 0.8, rows)).astype(int)
+    columns = training.zipf(rng, features, lengths.sum(), 1.0)
+    counts = np.ones(len(columns), np.float32)
+    x = sparse.csr_array((counts, (np.arange(rows).repeat(lengths), columns)), (rows, features))
+    x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
+    x = normalize(x)
+    z = x @ rng.normal(0, 3, features)
+    return x, (z - z.mean() + rng.logistic(size=rows) > 0).astype(np.float32)
+
+
 def sparse_features(scale):
-    rng, rows = np.random.default_rng(0), 100_000 // scale
-    x = sparse.random_array(
-        (rows, rows), density=20 / rows, rng=rng, format="csr", dtype=np.float32
-    )
-    y = 1.0 * (x @ rng.normal(size=rows) + rng.logistic(size=rows) > 0)
-    score = lambda w, b: float(training.logistic({"w": w, "b": b}, x, y).mean())
+    rows, features, rate, epochs = 200_000 // scale, 200_000 // scale, 0.02, 5
+    x, y = _documents(rows, features)
 
     def by_sgd():
-        from sklearn.linear_model import SGDClassifier
+        model = rivals.fitted_sgd(x, y, rate, epochs, classify=True)
+        z = model.decision_function(x)
+        return np.mean(np.logaddexp(0, z) - y * z)
 
-        model = SGDClassifier(
-            "log_loss", penalty=None, learning_rate="constant", eta0=0.004, max_iter=5, tol=None
-        ).fit(x, y)
-        return score(model.coef_[0], model.intercept_)
-
-    task = training.Task(training.logistic, training.linear_start(rows), (x, y), 256, 5)
+    task = training.Task(training.logistic, training.linear_start(features), (x, y), 32, epochs)
+    lengths = np.diff(x.indptr)
     yield from race(
-        f"logistic, {rows:,} × {rows:,}, 20 entries a row, batch 256",
-        ours(task, learning_rate=256 * 0.004),
+        f"logistic, {rows:,} × {features:,}, {lengths.mean():.0f} entries a row"
+        f" and up to {lengths.max():,}, batch 32",
+        ours(task, learning_rate=32 * rate),
         {"scikit-learn, batch 1": by_sgd},
+        {"scikit-learn, batch 1": 1},
+        rounds=3,
     )
 
 
@@ -121,7 +124,7 @@ def checkpoints(scale):
 def growth(scale):
     for size in (32, None):
         for rows in (2_000_000 // scale, 20_000_000 // scale):
-            before, after, microseconds = _peak("memory", rows, size or 0)
+            before, after, microseconds = in_fresh_process(__name__, "memory", rows, size or 0)
             yield {
                 "work": f"logistic, {shape(rows, 20)}, batch {size or 'full'}",
                 "ns a row and epoch": 1e3 * microseconds / rows / 3,
@@ -131,7 +134,6 @@ def growth(scale):
 
 
 def _measure(kind, where, size):
-    peak = lambda: int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     if kind == "disk":
         task = _task_on_disk(where, int(size) or None)
     else:

@@ -14,6 +14,7 @@ from benchmarks.problems.training import Task
 from benchmarks.timing import race
 
 EXPERT = "expert JAX"
+NETWORK_CHUNK = 256  # rows of a rival's final loss at a time
 
 
 @functools.lru_cache(1)
@@ -56,15 +57,14 @@ def shape(rows, features):
 
 
 def mini_batches(scale):
-    for rows, features in (
-        (5_000_000 // scale, 20),
-        (500_000 // scale, 100),
-        (1_000_000 // scale, 20),
+    for rows, features, epochs, kinds in (
+        (5_000_000 // scale, 20, 2, ("squared", "logistic")),
+        (500_000 // scale, 100, 4, ("squared", "logistic")),
+        (1_000_000 // scale, 20, 4, ("logistic",)),
     ):
-        first_benchmark = rows == 1_000_000 // scale
-        for kind in ("logistic",) if first_benchmark else ("squared", "logistic"):
+        for kind in kinds:
             for size in (1, 32, 256):
-                task, rate = linear_task(kind, rows, features, size, 1 + (rows < 2e6)), 1e-4 * size
+                task, rate = linear_task(kind, rows, features, size, epochs), 1e-4 * size
                 against = {EXPERT: rivals.experts(task, optax.sgd(rate))}
                 if size == 1:
                     against["scikit-learn"] = rivals.scikit_learn(task, rate, kind == "logistic")
@@ -73,10 +73,10 @@ def mini_batches(scale):
                     work,
                     ours(task, learning_rate=rate),
                     against,
-                    dict.fromkeys(against, 2),
+                    dict.fromkeys(against, 2 if size == 1 else 2.5),
                     rounds=3,
                 )
-                if size == 1 and kind == "logistic" and not first_benchmark:
+                if size == 1 and kind == "logistic" and features == 100:
                     on_host = task._replace(data=tuple(map(np.array, task.data)))
                     del against[EXPERT]
                     yield from race(
@@ -106,10 +106,11 @@ def full_batches(scale):
     wide = (8_000_000, 1) if on_gpu else (1_000_000, 1.5)
     for rows, features, target in (
         (wide[0] // scale, 128, wide[1]),
+        (700_000 // scale, 150, 1),
         (5_000_000 // scale, 20, 1.3 if on_gpu else 1),
     ):
         for kind in ("squared", "logistic"):
-            task = linear_task(kind, rows, features, None, 200 if on_gpu else 20)
+            task = linear_task(kind, rows, features, None, 200 if on_gpu else 15)
             yield from _against_hand_derived(
                 f"{kind}, {shape(rows, features)}, full batch",
                 task,
@@ -139,25 +140,29 @@ def _against_hand_derived(work, task, derived, targets):
 
 def networks(scale):
     on_gpu = jax.default_backend() == "gpu"
-    for widths, size, rows, target in (
-        ((16, 64, 64, 10), 32, 200_000, 1.3),
-        ((784, 256, 10), 128, 60_000, 1),
-    ):
-        task = network_task(widths, rows // scale, size, 20 if on_gpu else 2)
-        against = {
-            EXPERT: rivals.experts(task, optax.adam(1e-3)),
-            "PyTorch": rivals.pytorch(task, 1e-3, "network", graphs=on_gpu),
-        }
+    epochs, adam = 20 if on_gpu else 2, optax.adam(1e-3)
+
+    def compared(name, task, target=1, heavy=True, pytorch=False):
+        against = {EXPERT: rivals.experts(task, adam, NETWORK_CHUNK, heavy)}
+        if pytorch:
+            against["PyTorch"] = rivals.pytorch(task, 1e-3, "network", graphs=on_gpu)
         targets = {EXPERT: 1, "PyTorch": 2} if on_gpu else {EXPERT: target, "PyTorch": 1}
-        work = f"{'-'.join(map(str, widths))} network, batch {size}, Adam"
-        yield from race(
-            work,
-            ours(task, by_rows=False, optimizer=optax.adam(1e-3)),
-            against,
-            targets,
-            rounds=3,
-            rtol=0.3,
-        )
+        work, run = f"{name}, batch {task.batch_size}, Adam", ours(task, False, optimizer=adam)
+        return race(work, run, against, targets, rounds=3, rtol=0.3)
+
+    def dense(widths, rows, size):
+        return network_task(widths, rows // scale, size, epochs)
+
+    small = dense((16, 64, 64, 10), 200_000, 32)
+    yield from compared("16-64-64-10 network", small, 1.1, heavy=False, pytorch=True)
+    yield from compared("784-256-10 network", dense((784, 256, 10), 38_400, 128), pytorch=True)
+    yield from compared("network of 5M parameters", dense((1024, 2048, 1536, 10), 1920, 64))
+    yield from compared("network of 200 leaves", dense((10,) * 101, 25_600, 32))
+
+    from benchmarks.problems import flax_models
+
+    yield from compared("convolutional network", flax_models.images(1920 // scale, 64, epochs))
+    yield from compared("transformer", flax_models.sequences(1280 // scale, 32, epochs))
 
 
 def rosenbrock(x):

@@ -54,6 +54,12 @@ def factorised(p, row, column, rating):
     return ((p["u"][row] * p["v"][column]).sum(-1) - rating) ** 2
 
 
+def zipf(rng, count, shape, power):
+    """Ids below `count`, the k-th commonest with chance ∝ k^-power, scattered over the range."""
+    chances = np.arange(1.0, count + 1) ** -power
+    return rng.choice(count, shape, p=rng.permutation(chances / chances.sum())).astype(np.int32)
+
+
 def linear_start(features):
     return {"w": np.zeros(features, np.float32), "b": np.zeros((), np.float32)}
 
