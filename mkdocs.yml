@@ -10,6 +10,7 @@ nav:
   - features.md
   - estimators.md
   - scaling.md
+  - tables.md
   - gpu.md
   - migrating.md
   - performance.md

@@ -1,5 +1,7 @@
 """Tables are updated by rows, with the result of the dense update or of `lazy`'s stated rule."""
 
+import re
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -13,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._api import execute
+from jaxgd._loop import steps
 from jaxgd._objective.tables import RowGradient, merged
 from tests.common import assert_same_run
 
@@ -29,13 +32,13 @@ def pairs(p, ids, y):
 
 
 @pytest.fixture
-def methods(monkeypatch):
-    """The method of each run, to tell which way it went."""
+def problems(monkeypatch):
+    """The problem of each run, to tell which way it went."""
     found, prepare = [], execute.prepare
 
     def recording(*args):
         prepared = prepare(*args)
-        found.append(prepared.problem.method)
+        found.append(prepared.problem)
         return prepared
 
     monkeypatch.setattr(execute, "prepare", recording)
@@ -83,12 +86,12 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_rows_are_used_only_where_the_dense_result_is_kept(name, methods):
+def test_rows_are_used_only_where_the_dense_result_is_kept(name, problems):
     optimizer, by_rows = OPTIMIZERS[name]
     result = jaxgd.minimize(pairs, START, DATA, optimizer=optimizer, **IN_ORDER)
     params, norm = dense(pairs, optimizer)
     assert_close((result.params, result.history.grad_norm[-1]), (params, norm))
-    assert by_rows in (None, methods[0].tables == (1,))
+    assert by_rows in (None, problems[0].method.tables == (1,))
 
 
 LOOKUPS = {
@@ -108,17 +111,17 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example], ids=["batch", "row"])
 @pytest.mark.parametrize("name", LOOKUPS)
-def test_each_kind_of_lookup_keeps_the_dense_result_with_ids_out_of_range(name, wrap, methods):
+def test_each_kind_of_lookup_keeps_the_dense_result_with_ids_out_of_range(name, wrap, problems):
     look_up, by_rows = LOOKUPS[name]
     loss = lambda p, i, y: ((look_up(p["table"], i) * p["head"]).sum(-1) - y) ** 2
     data = np.where(np.arange(70) % 9, IDS[:, 0], [ROWS + 5, -ROWS - 5] * 35), DATA[1]
     result = jaxgd.minimize(wrap(loss), START, data, optimizer=ADAGRAD, **IN_ORDER)
     reference = loss if wrap is not jaxgd.per_example else jax.vmap(loss, (None, 0, 0))
     assert_close(result.params, dense(reference, ADAGRAD, data)[0])
-    assert (methods[0].tables == (1,)) == by_rows
+    assert (problems[0].method.tables == (1,)) == by_rows
 
 
-def test_flax_and_equinox_embeddings_go_by_rows(methods):
+def test_flax_and_equinox_embeddings_go_by_rows(problems):
     embed = nn.Embed(ROWS, WIDTH)
     models = [
         (embed.init(jax.random.key(0), IDS), embed.apply),
@@ -129,7 +132,7 @@ def test_flax_and_equinox_embeddings_go_by_rows(methods):
         loss = lambda p, i, y, apply=apply: (apply(p, i).sum(-1) - y) ** 2
         result = jaxgd.minimize(loss, start, data, learning_rate=0.1, **IN_ORDER)
         assert_close(result.params, dense(loss, SGD, data, start)[0])
-    assert [method.tables for method in methods] == [(0,), (0,)]
+    assert [problem.method.tables for problem in problems] == [(0,), (0,)]
 
 
 def lazy_adamw_in_numpy(rate, decay, width):
@@ -151,16 +154,16 @@ def lazy_adamw_in_numpy(rate, decay, width):
 
 
 @pytest.mark.parametrize("rows", [ROWS, 50])
-def test_lazy_follows_its_rule_on_large_and_small_tables(rows, methods):
+def test_lazy_follows_its_rule_on_large_and_small_tables(rows, problems):
     start, data = START | {"table": START["table"][:rows]}, (IDS % rows, DATA[1])
     optimizer = jaxgd.lazy(optax.adamw(0.05, weight_decay=0.1))
     with jax.enable_x64():
         result = jaxgd.minimize(pairs, start, data, optimizer=optimizer, **IN_ORDER)
     assert_close(result.params, lazy_adamw_in_numpy(0.05, 0.1, rows))
-    assert bool(methods[0].tables) == (rows == ROWS)
+    assert bool(problems[0].method.tables) == (rows == ROWS)
 
 
-def test_lazy_composes_and_leaves_other_leaves_to_the_optimizer(methods):
+def test_lazy_composes_and_leaves_other_leaves_to_the_optimizer(problems):
     start = START | {"unused": np.ones((3, 2))}
     inner = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1, 0.9))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), jaxgd.lazy(inner))
@@ -169,7 +172,7 @@ def test_lazy_composes_and_leaves_other_leaves_to_the_optimizer(methods):
     assert_close(result.params["table"], alone["table"])
     assert_close(result.params["unused"], dense(pairs, inner, start=start)[0]["unused"])
     assert_array_equal(result.params["table"][10], np.float32(START["table"][10]))
-    assert methods[0].tables == (1,)
+    assert problems[0].method.tables == (1,)
 
 
 def test_lazy_refuses_a_factory():
@@ -178,12 +181,12 @@ def test_lazy_refuses_a_factory():
 
 
 @pytest.mark.parametrize("lower", [-0.2, np.linspace(-0.3, 0, ROWS)[:, None], np.zeros(WIDTH)])
-def test_bounds_hold_by_rows(lower, methods):
+def test_bounds_hold_by_rows(lower, problems):
     constraints = jaxgd.Constraints(lower={"table": lower}, frozen=["head"])
     result = jaxgd.minimize(pairs, START, DATA, optimizer=SGD, constraints=constraints, **IN_ORDER)
     project = lambda p: START | {"table": jnp.maximum(p["table"], lower)}
     assert_close(result.params, dense(pairs, SGD, project=project)[0])
-    assert methods[0].tables == (0,)
+    assert problems[0].method.tables == (0,)
 
 
 def test_a_penalty_reaches_every_row():
@@ -193,7 +196,7 @@ def test_a_penalty_reaches_every_row():
     assert_close(result.params["table"][10], np.sign(before) * np.maximum(abs(before) - 0.1, 0))
 
 
-def test_positive_tables_loaders_weights_jit_and_sweeps_go_by_rows(methods):
+def test_positive_tables_loaders_weights_jit_and_sweeps_go_by_rows(problems):
     fit = lambda *args, **options: jaxgd.minimize(*args, learning_rate=0.1, **options).params
     expected = dense(pairs, SGD)[0]
 
@@ -214,27 +217,27 @@ def test_positive_tables_loaders_weights_jit_and_sweeps_go_by_rows(methods):
         pairs, exp(START), DATA, constraints=jaxgd.Constraints(positive=["table"]), **IN_ORDER
     )
     assert_close(found, exp(dense(lambda p, *batch: pairs(exp(p), *batch), SGD)[0]))
-    assert all(method.tables == (1,) for method in methods)
+    assert all(problem.method.tables == (1,) for problem in problems)
     runs = jaxgd.sweep(pairs, START, DATA, learning_rate=[0.01, 0.1], **IN_ORDER)
     assert_close(runs[1].params, expected)
 
 
 @pytest.mark.parametrize("optimizer", [None, jaxgd.lazy(optax.adam(0.01))], ids=["untuned", "lazy"])
-def test_a_run_by_rows_resumes_and_is_saved(optimizer, tmp_path, methods):
+def test_a_run_by_rows_resumes_and_is_saved(optimizer, tmp_path, problems):
     options = {"optimizer": optimizer, "batch_size": SIZE, "validation": jaxgd.Validation(DATA)}
     fit = lambda **more: jaxgd.minimize(pairs, START, DATA, **options, **more)
     whole, first = fit(max_steps=15), fit(max_steps=7, checkpoint=tmp_path)
     assert_same_run(fit(max_steps=8, resume=first), whole)
     assert_same_run(fit(max_steps=15, checkpoint=tmp_path), whole)
-    assert methods[0].tables == (1,)
+    assert problems[0].method.tables == (1,)
 
 
-def test_the_untuned_method_fits_rare_rows(methods):
+def test_the_untuned_method_fits_rare_rows(problems):
     rng = np.random.default_rng(1)
     truth, ids = rng.normal(size=40_000), rng.integers(0, 2000, 20_000) ** 2 // 100
     loss = lambda table, i, y: (table[i] - y) ** 2
     result = jaxgd.minimize(loss, np.zeros(40_000), (ids, truth[ids]), batch_size=64, epochs=10)
-    assert methods[0].tables == (0,) and result.loss < 1e-2
+    assert problems[0].method.tables == (0,) and result.loss < 1e-2
     assert not np.delete(np.asarray(result.params), ids).any()
 
 
@@ -248,3 +251,14 @@ def test_merging_sums_each_row_once(ids):
         expected.items()
     )
     assert not found.rows[~kept].any()
+
+
+@pytest.mark.parametrize("optimizer", [SGD, jaxgd.lazy(optax.adam(0.1)), None])
+def test_a_step_does_nothing_the_size_of_a_table(optimizer, problems):
+    start = START | {"other": START["table"]}
+    loss = lambda p, ids, y: ((p["table"][ids[:, 0]] * p["other"][ids[:, 1]]) @ p["head"] - y) ** 2
+    state = jaxgd.minimize(loss, start, DATA, optimizer=optimizer, **IN_ORDER)._record.state
+    program = jax.jit(steps.hot_batches, donate_argnums=1).lower(problems[0], state, 4).compile()
+    assert program.memory_analysis().temp_size_in_bytes < ROWS * WIDTH * 4
+    made = re.findall(rf"= f32\[{ROWS},{WIDTH}\]\S* ([\w-]+)\(", program.as_text())
+    assert "scatter" in made and not {"copy", "broadcast", "add", "select"} & set(made)
