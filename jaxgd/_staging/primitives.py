@@ -196,6 +196,8 @@ def flops_per_element(eqn: JaxprEqn) -> int:
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
         return 2 * math.prod(shape(eqn.invars[0])[axis] for axis in contracted)
+    if name == "sparse_product":
+        return 2 * params["typical"].mean
     if name == "conv_general_dilated":
         channels = params["dimension_numbers"].rhs_spec[0]
         kernel = shape(eqn.invars[1])
