@@ -85,7 +85,12 @@ class _Scaling:
                 ones = sparse.csr_array(np.ones((table.shape[0], 1)))
                 table = sparse.csr_array(table - ones @ sparse.csr_array(self.centre[None]))
                 table.data[abs(table.data) <= self.noise[table.indices]] = 0
-            return (table @ sparse.diags_array(1 / self.spread)).astype(dtype)
+                table.eliminate_zeros()
+            values = (table.data / self.spread[table.indices]).astype(dtype, copy=False)
+            # SciPy sorts indices in place, so the user's must not be shared.
+            return sparse.csr_array(
+                (values, table.indices.copy(), table.indptr.copy()), table.shape
+            )
 
         def standardise(copy: np.ndarray, rows: np.ndarray) -> None:
             np.subtract(rows, self.centre, out=copy)

@@ -288,5 +288,3 @@ def test_a_sparse_matrix_too_large_to_densify():
     y = x @ rng.normal(size=100_000)
     result = minimize(row_squared, jnp.zeros(100_000), (x, y), learning_rate=100.0, epochs=1)
     assert_allclose(result.params, x.T @ y / 1000, atol=1e-6)
-    with pytest.raises(ValueError, match="Row 0 of data"):
-        minimize(row_squared, jnp.zeros(100_000), (sparse.vstack([np.ones(100_000), x[1:]]), y))

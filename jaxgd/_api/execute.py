@@ -109,7 +109,7 @@ def _on_host(
     if options.progress or (options.progress is None and is_watched()):
         hooks.append(Progress(at_once=bool(options.progress)))
     with failures.unwrapping(sources):
-        saving = options.checkpoint and Saving(options.checkpoint, run, sources, notes)
+        saving = options.checkpoint and Saving(options.checkpoint, run, sources, notes, with_data)
     with (
         failures.carrying_result(run, sources, notes),
         failures.unwrapping(sources),

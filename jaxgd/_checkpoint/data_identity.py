@@ -1,5 +1,6 @@
 """Recognises the data that a checkpoint was made for."""
 
+import dataclasses
 import hashlib
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxgd._checkpoint.schema import on_host
 from jaxgd._data.dataset import Dataset
 from jaxgd._data.disk import blocks_in_order
 from jaxgd._data.loader import Loader
+from jaxgd._data.matrices import padded_if_bearable
+from jaxgd._data.ragged import is_sparse, stored_entries
 from jaxgd._data.source import Source
 from jaxgd._trees import Tree
 
@@ -29,11 +32,26 @@ def data_digest(source: Source) -> str | None:
     dataset = source.dataset
     if source.live_loader is not None:
         return None
+    entries = stored_entries(dataset.arguments)
     if not source.is_streamed:
-        return digest(list(map(_as_used, dataset.leaves)))
+        return digest((list(map(_as_used, dataset.leaves)), entries))
     starts = np.linspace(0, max(0, dataset.rows - 64), 256).astype(int).tolist()
     samples = [np.asarray(leaf[start : start + 64]) for leaf in dataset.leaves for start in starts]
-    return digest((np.int64(dataset.rows), list(map(_as_used, samples))))
+    return digest((np.int64(dataset.rows), list(map(_as_used, samples)), entries))
+
+
+def with_padded_rows(source: Source) -> Source:
+    """As older saves knew it, when every sparse matrix was padded."""
+    dataset = source.dataset
+    padded = lambda node: padded_if_bearable(node) if is_sparse(node) else node
+    leaves, structure = jax.tree.flatten(jax.tree.map(padded, dataset.arguments, is_leaf=is_sparse))
+    leaves += dataset.leaves[len(leaves) :]  # any weights
+    dataset = dataclasses.replace(dataset, leaves=leaves, structure=structure)
+    return dataclasses.replace(source, dataset=dataset)
+
+
+def is_ragged(source: Source) -> bool:
+    return bool(stored_entries(source.dataset.arguments))
 
 
 def stream_identity(source: Source) -> dict[str, Any] | None:

@@ -11,7 +11,14 @@ import numpy as np
 import optax
 
 from jaxgd._backend import like_xla
-from jaxgd._checkpoint.data_identity import data_digest, digest, is_another_stream, stream_identity
+from jaxgd._checkpoint.data_identity import (
+    data_digest,
+    digest,
+    is_another_stream,
+    is_ragged,
+    stream_identity,
+    with_padded_rows,
+)
 from jaxgd._checkpoint.schema import on_host
 from jaxgd._data.source import Source
 from jaxgd._loop.problem import Problem
@@ -81,6 +88,10 @@ def ending_of(run: Run) -> list[Any]:
 def first_difference(
     saved: dict[str, Any], current: dict[str, Any], sources: list[Source]
 ) -> str | None:
+    if saved["always"]["data"] != current["always"]["data"] and any(map(is_ragged, sources)):
+        sources = list(map(with_padded_rows, sources))
+        always = current["always"] | {"data": list(map(data_digest, sources))}
+        current = current | {"always": always, "loaders": list(map(stream_identity, sources))}
     if any(map(is_another_stream, saved.get("loaders", ()), current["loaders"], sources)):
         return "data"
     if sources[0].live_loader is not None:  # its largest batch depends on how far it was read

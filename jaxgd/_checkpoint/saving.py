@@ -23,7 +23,7 @@ from jaxgd._result.record import Outcome, Record
 from jaxgd._run import interrupts
 from jaxgd._run.continuing import Change, continued, with_loader_rows
 from jaxgd._run.driver import Hook, Run
-from jaxgd._run.replacing import with_rows
+from jaxgd._run.replacing import DataReplacer
 from jaxgd._status import Status
 from jaxgd._verdict.diagnosis import Diagnosis
 
@@ -45,8 +45,14 @@ def checked_checkpoint(checkpoint: Any) -> Checkpoint | None:
 
 class Saving(Hook):
     def __init__(
-        self, checkpoint: Checkpoint, run: Run, sources: list[Source], notes: Notes
+        self,
+        checkpoint: Checkpoint,
+        run: Run,
+        sources: list[Source],
+        notes: Notes,
+        with_data: DataReplacer,
     ) -> None:
+        self._with_data = with_data
         self._store, self._seconds = Store(checkpoint.directory), checkpoint.seconds
         self._run, self._notes, self._given_rows = run, notes, run.problem.rows
         self._deferring, self._signals = contextlib.ExitStack(), list[int]()
@@ -77,7 +83,8 @@ class Saving(Hook):
         change = Change(ending=bool(reopens and old.status != Status.DIVERGED))
         old = with_loader_rows(old, run.problem, sources[0])
         if replaced := schema.below(saved.arrays, "data"):
-            run.problem = with_rows(run, list(replaced.values()))
+            entries = list((schema.below(saved.arrays, "sparse_entries") or {}).values())
+            run.problem = self._with_data.restore(run, list(replaced.values()), entries)
         run.state = run.problem.apply(continued, old, run.state, change)
         run.metrics = {
             name: (at.tolist(), list(values)) for name, (at, values) in saved_metrics(saved).items()
@@ -136,6 +143,7 @@ class Saving(Hook):
         rows = run.problem.rows
         if isinstance(rows, Resident) and rows is not self._given_rows:  # a callback replaced them
             arrays |= schema.named("data", rows.leaves)
+            arrays |= schema.named("sparse_entries", self._with_data.entries)
         header = {
             "identity": self._identity,
             "finished": record is not None,

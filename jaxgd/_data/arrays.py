@@ -5,11 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._data.sparse import SparseRows
 from jaxgd._trees import is_traced
 
 _X64 = "or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
-_MOST_PADDING, _PADDING_ALLOWANCE = 10, 2**26
 EXACT_UP_TO = 2**24  # float32 holds every integer up to here
 
 
@@ -112,23 +110,3 @@ def collapses(values: np.ndarray) -> bool:
         return True
     head = values[:4096]  # counters and timestamps: neighbours merge, though the range is wide
     return bool((head % 1 == 0).all()) and len(np.unique(cast[:4096])) < len(np.unique(head)) / 2
-
-
-def as_sparse_rows(name: str, matrix: Any) -> SparseRows | np.ndarray:
-    if matrix.ndim == 1:  # one value for each row, so no larger when dense
-        return matrix.toarray()
-    if matrix.ndim > 2:
-        raise ValueError(f"{name} is sparse with {matrix.ndim} axes, but can have two at most.")
-    matrix = matrix.tocsr()
-    (rows, width), lengths = matrix.shape, np.diff(matrix.indptr)
-    longest = int(lengths.max(initial=1))
-    if rows * longest > max(_MOST_PADDING * matrix.nnz, _PADDING_ALLOWANCE):
-        raise ValueError(
-            f"Row {lengths.argmax()} of {name} has {longest} entries and the average row"
-            f" {lengths.mean():.0f}. Rows are padded to one length, which would take over"
-            f" {_MOST_PADDING} times the matrix's memory. Drop or truncate the longest rows."
-        )
-    stored = np.arange(longest) < lengths[:, None]
-    values, columns = np.zeros(stored.shape, matrix.dtype), np.zeros(stored.shape, np.int32)
-    values[stored], columns[stored] = matrix.data, matrix.indices
-    return SparseRows(values, columns, width)  # type: ignore[arg-type]

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._data.arrays import as_numeric, as_sparse_rows, check_cast, in_native_order
+from jaxgd._data.arrays import as_numeric, check_cast, in_native_order
 from jaxgd._data.labels import Columns, column_order, index_of, refuse_reordered_rows
-from jaxgd._data.sparse import SparseRows
-from jaxgd._trees import Leaves, is_traced
+from jaxgd._data.matrices import as_sparse_rows
+from jaxgd._data.ragged import is_sparse
+from jaxgd._trees import Leaves, Tree, is_traced
 
 LOADED_UP_TO = 2**26  # bytes; a smaller array on disk is simply read
 
@@ -26,6 +27,11 @@ class Dataset:
     # Of the leaves that were data frames: column labels by place, and row labels by name.
     columns: dict[str, Columns] = dataclasses.field(default_factory=dict)
     indexes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def arguments(self) -> tuple[Tree, ...]:
+        """All the rows, as the loss takes them."""
+        return self.structure.unflatten(self.leaves[: self.structure.num_leaves])
 
     @property
     def on_disk(self) -> bool:
@@ -51,7 +57,7 @@ class Dataset:
     def row_shapes(self) -> list[tuple[int, ...]]:
         """As the loss sees them: without weights, and with a sparse row as wide as its matrix."""
         row = self.structure.unflatten(self.shapes(None)[: self.structure.num_leaves])
-        return [x.shape for x in jax.tree.leaves(row, lambda x: isinstance(x, SparseRows))]
+        return [x.shape for x in jax.tree.leaves(row, is_sparse)]
 
     def with_columns_of(self, training: "Dataset") -> "Dataset":
         """With the columns of its frames in the order that they have in `training`."""
@@ -67,7 +73,8 @@ class Dataset:
         return dataclasses.replace(self, leaves=leaves, columns=training.columns)
 
 
-def read_data(data: Any, label: str = "data") -> Dataset:
+def read_data(data: Any, label: str = "data", always_pad: bool = False) -> Dataset:
+    """With `always_pad`, the leaves hold all of a sparse matrix, however unequal its rows."""
     arguments = () if data is None else tuple(data) if isinstance(data, tuple) else (data,)
     skip = 0 if isinstance(data, tuple) else 1
     name_of = lambda path: label + jax.tree_util.keystr(path[skip:])
@@ -81,7 +88,7 @@ def read_data(data: Any, label: str = "data") -> Dataset:
         if (index := index_of(leaf)) is not None:
             indexes[name_of(path)] = index
         if hasattr(leaf, "tocsr"):
-            return as_sparse_rows(name_of(path), leaf)
+            return as_sparse_rows(name_of(path), leaf, always_pad)
         return leaf if is_on_disk(leaf) else as_numeric(name_of(path), leaf)
 
     is_array = lambda node: node is not arguments and _is_list_of_numbers(node)

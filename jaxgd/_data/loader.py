@@ -129,7 +129,7 @@ class Loader:
         return self._checked(batch, f"batch {number} of {self._label}")
 
     def _checked(self, batch: Any, name: str) -> Leaves:
-        dataset = read_data(batch, name)
+        dataset = read_data(batch, name, always_pad=True)
         if not dataset.leaves:
             raise ValueError(f"There are no arrays in {name}, which is {batch!r:.80}.")
         dataset = dataset.with_columns_of(self._first or self._like or dataset)
@@ -157,14 +157,15 @@ class Loader:
         return leaves
 
     def _padded(self, arguments: tuple[Any, ...]) -> Leaves:
-        """Sparse rows are padded to the longest so far, or each batch would be a new shape."""
+        """Sparse rows get the first batch's length or a power of two, so that shapes are few."""
         leaves: Leaves = []
         for at, node in enumerate(nodes_where(arguments, _is_array_or_sparse)):
             if not isinstance(node, SparseRows):
                 leaves.append(node)
                 continue
             length = node.values.shape[1]
-            longest = self._sparse_lengths[at] = max(self._sparse_lengths.get(at, 0), length)
+            first = self._sparse_lengths.setdefault(at, length)
+            longest = first if length <= first else 2 ** (length - 1).bit_length()
             leaves += [np.pad(x, [(0, 0), (0, longest - length)]) for x in jax.tree.leaves(node)]
         return leaves
 

@@ -30,6 +30,9 @@ class SparseRows:
         dense = jnp.asarray(dense)
         if dense.ndim not in (1, 2) or len(dense) != self.width:
             raise TypeError(f"Cannot multiply sparse rows {self.shape} by an array {dense.shape}.")
+        return self._times(dense)
+
+    def _times(self, dense: jax.Array) -> jax.Array:
         picked = dense.at[self.columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
         if dense.ndim == 1:
             return (self.values * picked).sum(-1)

@@ -13,6 +13,7 @@ from jaxgd._checks import explaining_trace_errors
 from jaxgd._data.dataset import Dataset
 from jaxgd._data.integers import refuse_rounded_integers
 from jaxgd._data.plan import RowCost
+from jaxgd._data.ragged import with_traced_storage
 from jaxgd._data.rows import Chunking
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
@@ -118,7 +119,7 @@ class LossTracer:
         }
         keywords = {name: getattr(context, name) for name in asked if asked[name]}
         layout = dataclasses.replace(self.layout, held=list(map(jnp.asarray, self.layout.held)))
-        arguments = jax.tree.unflatten(self.dataset.structure, batch)
+        arguments = with_traced_storage(jax.tree.unflatten(self.dataset.structure, batch))
         return function(layout.restore(params), *arguments, *self.extras.args, **keywords)
 
     def _outputs(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:

@@ -8,38 +8,62 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._data.dataset import Dataset, read_data
+from jaxgd._data.ragged import is_sparse, ragged_rows, stored_entries
 from jaxgd._data.rows import Resident
+from jaxgd._data.sparse import SparseRows
 from jaxgd._loop.problem import Problem
 from jaxgd._run.driver import Run
-from jaxgd._trees import Leaves, Tree, alike, cast_like, detached
+from jaxgd._trees import Leaves, Tree, alike, cast_like, detached, nodes_where
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class DataReplacer:
     training: Dataset
     retrace: Callable[[Tree], Problem]  # the call's problem for other data
+    # The values and columns of any ragged matrix in the latest new data, which its rows leave out.
+    entries: Leaves | None = None
 
     def __call__(self, run: Run, data: Tree) -> Problem:
         old, training = _resident(run.problem).leaves, self.training
         new = read_data(data, "the new data").with_columns_of(training)
-        leaves = new.leaves
-        if (new.rows, new.structure, new.row_shapes()) == (
-            training.rows,
-            training.structure,
-            training.row_shapes(),
-        ):
-            # Only sparse rows can still differ in shape: each matrix is padded to its longest.
-            if any(leaf.shape > like.shape for leaf, like in zip(leaves, old)):
-                return self._widened(run.problem, new)
-            leaves = list(map(_padded_like, leaves, old))
-        return with_rows(run, leaves + old[training.structure.num_leaves :])
+        leaves, weights = new.leaves, old[training.structure.num_leaves :]
+        if not nodes_where((training.arguments, new.arguments), is_sparse):
+            return _with_rows(run, leaves + weights)
+        if (found := _outline(new)) != (expected := _outline(training)):
+            raise ValueError(f"The new data has shapes {found}, but must keep {expected}.")
+        # A traced loss holds a ragged matrix's entries, and knows the length of padded rows.
+        entries = stored_entries(new.arguments)
+        held = stored_entries(training.arguments) if self.entries is None else self.entries
+        if held or entries or any(leaf.shape > like.shape for leaf, like in zip(leaves, old)):
+            problem = self.retrace(detached(new.arguments))
+            self.entries = entries
+            return dataclasses.replace(problem, held_out=run.problem.held_out)
+        return _with_rows(run, list(map(_padded_like, leaves, old)) + weights)
 
-    def _widened(self, problem: Problem, new: Dataset) -> Problem:
-        wider = self.retrace(new.structure.unflatten(new.leaves))
-        return dataclasses.replace(wider, held_out=problem.held_out)
+    def restore(self, run: Run, leaves: Leaves, entries: Leaves) -> Problem:
+        """From the saved rows and `entries` of a run whose data was replaced."""
+        if not nodes_where(self.training.arguments, is_sparse):
+            return _with_rows(run, leaves)
+        by_row, stored = iter(leaves), iter(entries)
+
+        def rebuilt(like: Tree) -> Tree:
+            if not is_sparse(like):
+                return next(by_row)
+            first, second = next(by_row), next(by_row)
+            if first.ndim == 2:
+                return SparseRows(first, second, like.width)
+            return ragged_rows(next(stored), next(stored), second, like.width)
+
+        return self(run, jax.tree.map(rebuilt, self.training.arguments, is_leaf=is_sparse))
 
 
-def with_rows(run: Run, leaves: Leaves) -> Problem:
+def _outline(dataset: Dataset) -> Tree:
+    """The shapes of the arguments, however their sparse rows are stored."""
+    outline = lambda x: f"sparse {x.shape}" if is_sparse(x) else x.shape
+    return jax.tree.map(outline, dataset.arguments, is_leaf=is_sparse)
+
+
+def _with_rows(run: Run, leaves: Leaves) -> Problem:
     """The run's problem on other rows of the same shapes, with their weights if it has any."""
     problem, old = run.problem, _resident(run.problem)
     placed = run.placement.put_rows(fitted("data", leaves, old.leaves), problem.batching.is_full)

@@ -193,4 +193,4 @@ def _pieces(
 
 
 def _take(array: jax.Array, at: jax.Array) -> jax.Array:
-    return array.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(array).at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
