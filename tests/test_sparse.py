@@ -64,6 +64,12 @@ def test_each_kernel_equals_numpy(kind, outputs, chosen):
     close(add(rows, table, factors), table + X[chosen].T @ factors)
 
 
+@pytest.mark.parametrize(("platform", "scatters"), [("cpu", False), ("cuda", True)])
+def test_only_a_cpu_loops_over_single_entries(platform, scatters):
+    traced = jax.jit(jax.grad(curved)).trace(START, rows_of(CSR, np.array([8, 9])))
+    assert ("scatter" in traced.lower(lowering_platforms=(platform,)).as_text()) == scatters
+
+
 def test_entries_are_padded_with_zeros_in_columns_that_the_rows_use():
     chosen = np.array([3, 0, 9, 4, 0])
     rows = rows_of(CSR, chosen).operands
@@ -182,6 +188,8 @@ def test_one_full_row_in_a_matrix_too_large_to_pad():
     loss = per_example(lambda w, x, y: (x @ w - y) ** 2 / 2)
     result = minimize(loss, np.zeros(size), (x, y), learning_rate=1.0, epochs=1)
     assert_allclose(result.params, x.T @ y / size, atol=1e-9, rtol=1e-4)
+    chosen = np.array([9, 0, size - 1])  # so few rows of so large a matrix are prefetched
+    assert_allclose(rows_of(x, chosen) @ y, x[chosen] @ y, rtol=1e-4)
     x.data[x.indptr[7]] = np.nan
     with pytest.raises(ValueError, match=r"Row 7 of data\[0\] holds NaN"):
         minimize(loss, np.zeros(size), (x, y))

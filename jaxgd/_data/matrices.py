@@ -9,7 +9,7 @@ from jaxgd._data.ragged import RaggedRows, ragged_rows
 from jaxgd._data.sparse import SparseRows
 
 # Padded places for each entry, and in all. Padded rows need no loops, so they compile sooner.
-_LITTLE_PADDING = 1.25, 2**16
+_LITTLE_PADDING = 1.5, 2**16
 _BEARABLE_PADDING = 10, 2**26
 _MOST_ENTRIES = 2**31 - 2**27  # so that, with spare room, int32 can index them
 

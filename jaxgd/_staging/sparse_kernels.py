@@ -2,8 +2,8 @@
 
 XLA has no ragged arrays, so each kernel is a loop of unknown length. There are two of each:
 
-- By pieces: rows are cut into pieces of one length, and each trip gathers a group of pieces.
-- By entries: nested scalar loops, as in C. XLA's CPU backend makes one kernel of a loop that
+- By pieces, for a GPU: rows are cut into pieces of one length, and a trip gathers a group.
+- By entries, for a CPU: nested scalar loops, as in C. XLA makes one kernel there of a loop that
   touches few bytes a trip and has no scatter. On a GPU each trip would be a launch.
 
 The kernels take a vector of rows, and a table with two axes.
@@ -25,7 +25,7 @@ PIECE = 8  # entries; longer pieces are more padding, and shorter ones more inde
 _LARGEST_GROUP = 2**20  # elements gathered in one trip, which bounds the memory
 _COMPARED_UP_TO = 64  # rows; among so few, comparing with all beats a binary search
 _CACHE_LINE = 16  # entries
-_PREFETCHED_UP_TO = 2**17  # entries; more would leave the cache before they were used
+_CACHED = 2**17  # entries; a prefetch helps a batch that fits, of a matrix that does not
 _UNROLLED = 4  # entries a trip, whose reads of a one-column table then overlap
 
 
@@ -91,7 +91,7 @@ def add_transposed_by_pieces(rows: Operands, table: jax.Array, factors: jax.Arra
 def product_by_entries(rows: Operands, table: jax.Array, dtype: DTypeLike) -> jax.Array:
     count, stride = len(rows.starts), _UNROLLED if table.shape[1] == 1 else 1
     lengths = rows.lengths
-    if count * rows.typical.mean <= _PREFETCHED_UP_TO:
+    if count * rows.typical.mean <= _CACHED < len(rows.values):
         lengths += _zero_after_reading(rows)
 
     def term(at: jax.Array) -> jax.Array:
@@ -150,7 +150,8 @@ def _zero_after_reading(rows: Operands) -> jax.Array:
 
         def read_line(line: jax.Array, least: jax.Array) -> jax.Array:
             at = line * _CACHE_LINE
-            return jnp.minimum(least, row_of(rows.columns, at) + (row_of(rows.values, at) == 0))
+            is_zero = row_of(rows.values, at) == jnp.zeros((), rows.values.dtype)
+            return jnp.minimum(least, row_of(rows.columns, at) + is_zero.astype(jnp.int32))
 
         first, last = (lax.div(at, np.int32(_CACHE_LINE)) for at in (start, end))
         return lax.fori_loop(first, last + 1, read_line, least)

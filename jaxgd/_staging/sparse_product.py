@@ -6,7 +6,6 @@ is the other's transpose, which gives every derivative. The matrix is a constant
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +18,6 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxgd._staging import sparse_kernels as kernels
 from jaxgd._staging.sparse_kernels import Operands, RowLengths
-
-# Bytes in a row of the table. Past this XLA no longer makes one kernel of a loop over entries.
-_BY_ENTRIES_UP_TO = 128
 
 # Each takes its dense operands, and then the arrays of `Operands` in order.
 product_p = Primitive("sparse_product")
@@ -52,8 +48,7 @@ def _lowered_product(
     like = _product_type(table, *arrays, typical=typical)
     if not like.size:
         return jnp.zeros(like.shape, like.dtype)
-    by_entries = on_cpu and _is_narrow(table)
-    kernel = kernels.product_by_entries if by_entries else kernels.product_by_pieces
+    kernel = kernels.product_by_entries if on_cpu else kernels.product_by_pieces
     is_float = jnp.issubdtype(like.dtype, jnp.floating)
     precision = jnp.promote_types(like.dtype, jnp.float32) if is_float else like.dtype
     sums = kernel(_flat(arrays, typical), table.reshape(len(table), -1), precision)
@@ -65,15 +60,10 @@ def _lowered_add_transposed(
 ) -> jax.Array:
     if not factors.size:
         return table
-    by_entries = on_cpu and _is_narrow(table)
-    kernel = kernels.add_transposed_by_entries if by_entries else kernels.add_transposed_by_pieces
+    kernel = kernels.add_transposed_by_entries if on_cpu else kernels.add_transposed_by_pieces
     rows = _flat(arrays, typical)
     added = kernel(rows, table.reshape(len(table), -1), factors.reshape(len(rows.starts), -1))
     return added.reshape(table.shape)
-
-
-def _is_narrow(table: jax.Array) -> bool:
-    return math.prod(table.shape[1:]) * table.dtype.itemsize <= _BY_ENTRIES_UP_TO
 
 
 def _rows(arrays: Sequence[Any], typical: RowLengths) -> Operands:
