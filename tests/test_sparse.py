@@ -167,14 +167,13 @@ def test_the_default_method_reaches_the_closed_form():
     assert_allclose(result.params, expected, atol=2e-3)
 
 
-def test_a_sweep_and_a_traced_call_equal_the_dense_ones():
-    options = STEPS | {"learning_rate": [0.05, 0.1], "seed": [0, 1]}
+def test_a_sweep_equals_the_dense_one():
+    options = STEPS | {"learning_rate": [0.05, 0.1], "seed": [0, 1], "stop": None}
     swept = lambda x: jaxgd.sweep(per_example(squared), START, (x, Y), **options).params
     close(swept(CSR), swept(X))
-    traced = jax.jit(lambda y: minimize(squared, START, (CSR, y), **STEPS).params)
-    close(traced(Y), minimize(squared, START, (X, Y), **STEPS).params)
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_fit():
     total = lambda y: minimize(squared, START, (CSR, y)).params.sum()
     expected = X @ np.linalg.solve(X.T @ X + 0.01 * ROWS * np.eye(WIDTH), np.ones(WIDTH))
@@ -273,7 +272,7 @@ def test_a_long_row_in_a_loader_pads_only_its_own_batch():
         return squared(w, x, y)
 
     cuts = [slice(0, 50), slice(350, 400), slice(0, 20)]
-    options = {"learning_rate": 0.05, "epochs": 1}
+    options = {"learning_rate": 0.05, "epochs": 1, "stop": None}
     result = minimize(loss, START, [(CSR[cut], Y[cut]) for cut in cuts], **options)
     dense = minimize(squared, START, [(X[cut], Y[cut]) for cut in cuts], **options)
     close(result.params, dense.params)

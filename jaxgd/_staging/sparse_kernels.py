@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgd._backend import row_of, with_row
+from jaxgd._backend import Array, row_of, with_row
 from jaxgd._trees import pytree, static
 
 PIECE = 8  # entries; longer pieces are more padding, and shorter ones more index arithmetic
@@ -94,15 +94,15 @@ def product_by_entries(rows: Operands, table: jax.Array, dtype: DTypeLike) -> ja
     if count * rows.typical.mean <= _CACHED < len(rows.values):
         lengths += _zero_after_reading(rows)
 
-    def term(at: jax.Array) -> jax.Array:
+    def term(at: Array) -> Array:
         picked = row_of(table, row_of(rows.columns, at))
         return row_of(rows.values, at).astype(dtype) * picked.astype(dtype)
 
-    def fill_row(row: jax.Array, sums: jax.Array) -> jax.Array:
+    def fill_row(row: jax.Array, sums: Array) -> Array:
         start = row_of(rows.starts, row)
         end = start + row_of(lengths, row)
 
-        def add_next(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def add_next(carry: tuple[Array, jax.Array]) -> tuple[Array, jax.Array]:
             at, total = carry
             later = (jnp.where(at + k < end, term(at + k), 0) for k in range(1, stride))
             return at + stride, total + sum(later, term(at))
@@ -118,7 +118,7 @@ def add_transposed_by_entries(rows: Operands, table: jax.Array, factors: jax.Arr
     def add_row(row: jax.Array, table: jax.Array) -> jax.Array:
         start, factor = row_of(rows.starts, row), row_of(factors, row)
 
-        def add_entry(at: jax.Array, table: jax.Array) -> jax.Array:
+        def add_entry(at: jax.Array, table: Array) -> Array:
             column = row_of(rows.columns, at)
             term = _times(row_of(rows.values, at), factor, table.dtype)
             return with_row(table, column, row_of(table, column) + term)
@@ -133,9 +133,9 @@ def cast(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     return (array if jnp.issubdtype(dtype, jnp.complexfloating) else array.real).astype(dtype)
 
 
-def _times(values: jax.Array, factors: jax.Array, dtype: DTypeLike) -> jax.Array:
+def _times(values: Array, factors: Array, dtype: DTypeLike) -> jax.Array:
     common = jnp.promote_types(values.dtype, factors.dtype)
-    return cast(values.astype(common) * factors.astype(common), dtype)
+    return cast(jnp.asarray(values, common) * jnp.asarray(factors, common), dtype)
 
 
 def _zero_after_reading(rows: Operands) -> jax.Array:
