@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import jaxgd
 from jaxgd._api import execute
 from jaxgd._loop import steps
-from jaxgd._objective.tables import RowGradient, merged
+from jaxgd._objective.row_gradient import Part, merged
 from tests.common import assert_same_run
 
 ROWS, WIDTH, SIZE = 4200, 8, 16
@@ -241,16 +242,52 @@ def test_the_untuned_method_fits_rare_rows(problems):
     assert not np.delete(np.asarray(result.params), ids).any()
 
 
+merge = jax.jit(merged, static_argnums=1)
+
+
 @given(st.lists(st.integers(0, 40), min_size=24, max_size=24))
 def test_merging_sums_each_row_once(ids):
     rows = np.arange(1.0, 25)
-    found = jax.jit(merged, static_argnums=1)(RowGradient(np.int32(ids), rows), 40)
-    kept = np.asarray(found.ids) < 40
+    found, sums = map(np.asarray, merge([Part(np.int32(ids), rows)], 40))
+    kept = found < 40
     expected = {i: rows[np.equal(ids, i)].sum() for i in set(ids) - {40}}
-    assert sorted(zip(found.ids[kept].tolist(), found.rows[kept].tolist())) == sorted(
-        expected.items()
+    assert sorted(zip(found[kept], sums[kept])) == sorted(expected.items())
+    assert not sums[~kept].any()
+
+
+@pytest.mark.parametrize(
+    "optimizer, columns, wrap",
+    [
+        (SGD, (), jaxgd.per_example),
+        (SGD, (2,), None),
+        (ADAGRAD, (), jaxgd.per_example),
+        (ADAGRAD, (2,), None),
+    ],
+)
+def test_ragged_rows_keep_the_dense_result_in_usual_and_in_long_batches(
+    optimizer, columns, wrap, problems
+):
+    rng, width = np.random.default_rng(2), 40_000
+    lengths = rng.integers(0, 6, 640)
+    lengths[[3, 40, 41, 42]] = 150, 900, 800, 700
+    at = np.repeat(np.arange(640), lengths), rng.integers(0, 200, lengths.sum()) ** 2
+    x = sparse.csr_array((rng.normal(0, 0.1, lengths.sum()).astype("f4"), at), (640, width))
+    x, y = (
+        x + sparse.csr_array(([0.1] * 300, ([7] * 300, range(300))), x.shape),
+        rng.normal(size=640),
     )
-    assert not found.rows[~kept].any()
+    start = {"b": 0.0, "w": rng.normal(size=(width, *columns))}
+
+    def loss(p, x, y):
+        z = x @ p["w"] + p["w"][jnp.int32(y > 0)]
+        return ((z.sum(-1) if columns else z) + p["b"] - y) ** 2
+
+    result = jaxgd.minimize(
+        wrap(loss) if wrap else loss, start, (x, y), optimizer=optimizer, **IN_ORDER
+    )
+    params, norm = dense(loss, optimizer, (x.astype("f4").toarray(), y), start)
+    assert_close((result.params, result.history.grad_norm[-1]), (params, norm))
+    assert problems[0].method.tables == (1,) and problems[0].rows.leaves[0].ndim == 1
 
 
 @pytest.mark.parametrize("optimizer", [SGD, jaxgd.lazy(optax.adam(0.1)), None])

@@ -9,6 +9,7 @@ parameter stops travelling. The reported point is a polynomial-decay average (Sh
 A row of a large table steps only when a batch gives it a gradient, and its t counts those steps.
 """
 
+import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -17,9 +18,10 @@ import numpy as np
 
 from jaxgd._backend import Array, Scalar, namespace
 from jaxgd._data.plan import SMALLEST_TABLE
-from jaxgd._methods.contract import Method, Step, Traits, evaluate_by_rows, updated
+from jaxgd._methods.by_rows import Selection, step_by_rows
+from jaxgd._methods.contract import Method, Step, Traits, updated
 from jaxgd._objective.limits import Limits, Region
-from jaxgd._objective.loss import Loss
+from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._trees import Leaves, l1_norm, pytree, static
 
 _CLIP = 10  # root mean squares: one wild gradient, as near a pole, must not slow later steps
@@ -64,7 +66,18 @@ class AveragedAdam(Method):
         return state if moved_to is None else state._replace(average=moved_to)
 
     def step(self, state: AveragedAdamState, params: Leaves, loss: Loss, limits: Limits) -> Step:
-        outputs, gradient, rows = evaluate_by_rows(loss, limits, params, self.tables)
+        update = functools.partial(self._update, state, limits)
+        return step_by_rows(update, params, loss, limits, self.tables)
+
+    def _update(
+        self,
+        state: AveragedAdamState,
+        limits: Limits,
+        params: Leaves,
+        outputs: Outputs,
+        gradient: Leaves,
+        rows: Selection,
+    ) -> Step:
         here, limits = rows.take(params), rows.within(limits, params)
         usable, count = jnp.isfinite(outputs.value), state.steps + 1
         t = count.astype(jnp.float32)
@@ -107,9 +120,9 @@ class AveragedAdam(Method):
         old = [rows.take(leaves) for leaves in state[_PER_PARAMETER]]
         updates, *new = map(list, zip(*map(leaf_update, here, gradient, regions, times, *old)))
         moved, move = updated(here, updates, gradient, limits)
-        rows = rows.where_any(gradient, params)
-        held = map(rows.put, state[_PER_PARAMETER], new)
-        state = AveragedAdamState(count, damping, *held, rows.put(state.visits, visits), by_rows)
+        rows = rows.with_gradient(gradient, params)
+        held = [*map(rows.put, state[_PER_PARAMETER], new), rows.put(state.visits, visits)]
+        state = AveragedAdamState._make([count, damping, *held, by_rows])
         return Step(rows.put(params, moved), state, outputs, gradient, move)
 
 

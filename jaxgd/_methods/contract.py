@@ -1,13 +1,11 @@
 """What the loop and the driver may ask of a method. They know no method by name."""
 
 import dataclasses
-from collections.abc import Container
 from typing import ClassVar, NamedTuple, Protocol
 
 from jaxgd._backend import Scalar
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
-from jaxgd._objective.tables import Selection, merged, row_gradient
 from jaxgd._trees import Leaves, Tree, difference
 
 
@@ -27,7 +25,7 @@ class Step(NamedTuple):
     params: Leaves
     state: Tree
     outputs: Outputs  # at the point before the step, penalty included
-    gradient: Leaves  # at that point too; of a table, as for `move`, only the rows in use
+    gradient: Leaves  # at that point too; of a table only its norm, and for `move` its L1 norm
     move: Leaves  # before rounding, where that is known
 
 
@@ -66,24 +64,6 @@ def evaluate(loss: Loss, limits: Limits, params: Leaves) -> tuple[Outputs, Leave
         return outputs, gradient
     value = (outputs.value + limits.penalty(params)).astype(outputs.value.dtype)
     return outputs._replace(value=value), gradient
-
-
-def evaluate_by_rows(
-    loss: Loss,
-    limits: Limits,
-    params: Leaves,
-    tables: tuple[int, ...],
-    repeats: Container[int] = (),
-) -> tuple[Outputs, Leaves, Selection]:
-    """The same, for the rows of `tables` in use: each once, unless its table is in `repeats`."""
-    if not tables:
-        return *evaluate(loss, limits, params), Selection({})
-    outputs, gradient = row_gradient(loss, params, tables)
-    ids = {}
-    for at in tables:
-        found = gradient[at] if at in repeats else merged(gradient[at], len(params[at]))
-        ids[at], gradient[at] = found
-    return outputs, gradient, Selection(ids)
 
 
 def updated(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxgd._trees import Tree
+from jaxgd._trees import Leaves, Tree
 
 Path = tuple[Any, ...]
 
@@ -44,7 +44,7 @@ def lazy(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
 
     def update(gradient: Tree, state: Tree, params: Tree = None, **extras: Any) -> Tree:
         updates, after = inner.update(gradient, state, params, **extras)
-        used = [
+        used: Leaves = [
             None
             if path in _not_tables.get() or not jnp.ndim(leaf)
             else (leaf != 0).any(tuple(range(1, leaf.ndim)), keepdims=True)

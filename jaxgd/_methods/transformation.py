@@ -1,6 +1,7 @@
 """A user's optax transformation, or plain descent at a user's rate."""
 
 import dataclasses
+import functools
 from typing import ClassVar
 
 import jax
@@ -8,10 +9,11 @@ import numpy as np
 import optax
 
 from jaxgd._backend import Scalar, into, namespace
-from jaxgd._methods.contract import Method, Step, Traits, evaluate_by_rows, updated
+from jaxgd._methods.by_rows import Selection, step_by_rows
+from jaxgd._methods.contract import Method, Step, Traits, updated
 from jaxgd._methods.lazy import owners_of
 from jaxgd._objective.limits import Limits
-from jaxgd._objective.loss import Loss
+from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._staging.cache import compiled
 from jaxgd._staging.host import evaluate_on_host
 from jaxgd._staging.row_updates import on_rows, prove
@@ -42,7 +44,20 @@ class Transformation(Method):
         return cast_like(state, next(iter(self.updates.values())).outputs[1])
 
     def step(self, state: Tree, params: Leaves, loss: Loss, limits: Limits) -> Step:
-        outputs, gradient, rows = evaluate_by_rows(loss, limits, params, self.tables, self.additive)
+        update = functools.partial(self._update, state, loss, limits)
+        return step_by_rows(update, params, loss, limits, self.tables, self.additive)
+
+    def _update(
+        self,
+        state: Tree,
+        loss: Loss,
+        limits: Limits,
+        params: Leaves,
+        outputs: Outputs,
+        gradient: Leaves,
+        rows: Selection,
+    ) -> Step:
+        # XLA copies a weight matrix that it might update before the backward pass has read it.
         gradient, params = jax.lax.optimization_barrier((gradient, params))
         held, structure = jax.tree.flatten(state)
         before = jax.tree.unflatten(structure, rows.take(held, self.owners))
@@ -59,12 +74,7 @@ class Transformation(Method):
         after = jax.tree.unflatten(structure, held)
         rate = 0.0 if limits.prox_penalty is None else self.rate(after, step)
         moved, move = updated(here, updates, gradient, limits, rate)
-        moved, move = rows.put(params, moved), list(move)
-        for at in self.additive:
-            moved[at] = rows.add(params[at], at, updates[at])
-            # Computed only if the loop reads them, which is once an epoch.
-            gradient[at], move[at] = (rows.summed(x[at], at, params) for x in (gradient, move))
-        return Step(moved, after, outputs, gradient, move)
+        return Step(rows.put(params, moved), after, outputs, gradient, move)
 
     def by_rows(self, tables: frozenset[int], params: Tree, repeats: bool) -> "Transformation":
         """Updating by rows those of `tables` for which that provably changes nothing.

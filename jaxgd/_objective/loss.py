@@ -99,28 +99,28 @@ class Objective:
         return widest * at_once if self.per_example else widest
 
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
-        call = lambda traced, data, context, _: (traced(params, data, context), None)
+        call = lambda traced, data, context, _: (traced(params, data, context), None, None)
         return self.mean_of(call, batch, context, None)[0]
 
     def mean_of(
         self, call: Callable[..., Tree], batch: Leaves, context: Context, more: Tree
-    ) -> tuple[Outputs, Tree]:
-        """`call(traced, data, context, more)` evaluates the loss, and returns more of its own.
+    ) -> tuple[Outputs, Tree, Tree]:
+        """`call(traced, data, context, more)` gives the loss's outputs and two things more.
 
-        For a `per_example` loss both have an axis of rows.
+        For a `per_example` loss, `more` and the first of those have an axis of rows.
         """
         data = batch[:-1] if self.weighted else batch
         if self.per_example:
             key = None if context.key is None else jax.random.split(context.key, _count(batch))
             one_row = functools.partial(call, self.losses[ONE_ROW])
-            each_row = jax.vmap(one_row, (0, Context(0, None, None), 0))  # type: ignore[arg-type]
-            (values, state, aux), more = each_row(data, context._replace(key=key), more)
+            each_row = jax.vmap(one_row, (0, Context(0, None, None), 0), (0, 0, None))  # type: ignore[arg-type]
+            (values, state, aux), *rest = each_row(data, context._replace(key=key), more)
             aux = jax.tree.map(lambda leaf: leaf.mean(0), aux)
         else:
-            (values, state, aux), more = call(self.losses[_count(batch)], data, context, more)
+            (values, state, aux), *rest = call(self.losses[_count(batch)], data, context, more)
         if self.weighted:
             values = values * batch[-1].astype(values.dtype)
-        return Outputs(values.mean(), state, aux), more
+        return Outputs(values.mean(), state, aux), rest[0], rest[1]
 
     def mean_and_gradient(
         self, params: Leaves, batch: Leaves, context: Context

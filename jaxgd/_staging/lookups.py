@@ -18,13 +18,16 @@ from jax.lax import GatherScatterMode
 from jaxgd._staging import primitives
 from jaxgd._staging.elementwise import ELEMENTWISE
 from jaxgd._staging.primitives import shape
+from jaxgd._staging.sparse_kernels import RowLengths
+from jaxgd._staging.sparse_product import product_p
 from jaxgd._staging.traced import Program, Traced
 from jaxgd._trees import Leaves, Tree
 
 
 class Lookup(NamedTuple):
     table: int  # a place among the leaves of the function's first argument
-    rows: int
+    offsets: int  # the rows that it reads, or that a ragged product gives
+    typical: RowLengths | None = None  # for a ragged product
 
 
 class Uses(NamedTuple):
@@ -36,7 +39,9 @@ class Uses(NamedTuple):
         return frozenset(lookup.table for lookup in self.lookups)
 
     def rows(self, table: int) -> int:
-        return sum(lookup.rows for lookup in self.lookups if lookup.table == table)
+        """That a call usually reads."""
+        own = (x for x in self.lookups if x.table == table)
+        return sum(x.offsets * (x.typical.mean if x.typical else 1) for x in own)
 
 
 def uses_of(traced: Traced, leaves: int) -> Uses:
@@ -48,6 +53,7 @@ def uses_of(traced: Traced, leaves: int) -> Uses:
 def _uses(program: Program, first: int, leaves: int) -> Uses:
     lookups: list[Lookup] = []
     whole: set[int | None] = set()
+    mapped: set[int] = set()
 
     def follow(jaxpr: Jaxpr, inputs: Sequence[int | None]) -> list[int | None]:
         tables = dict(zip(jaxpr.invars[::-1], inputs[::-1]))  # a loop's own operands come first
@@ -60,8 +66,12 @@ def _uses(program: Program, first: int, leaves: int) -> Uses:
                 tables.update(zip(eqn.outvars, follow(body.jaxpr, operands)))
             elif _maps_a_table(eqn, operands):
                 tables[eqn.outvars[0]] = found[0]
+                mapped.add(found[0])
             elif operands[0] is not None and len(found) == 1 and (rows := _rows_read(eqn)):
                 lookups.append(Lookup(found[0], rows))
+            elif _is_ragged_product(eqn) and operands[0] is not None and len(found) == 1:
+                rows = math.prod(shape(eqn.invars[-1]))
+                lookups.append(Lookup(found[0], rows, eqn.params["typical"]))
             else:
                 whole.update(found)
                 for inner in primitives.inner_jaxprs(eqn):
@@ -71,6 +81,8 @@ def _uses(program: Program, first: int, leaves: int) -> Uses:
     inputs = enumerate(program.jaxpr.invars, -first)
     places = [at if 0 <= at < leaves and shape(var) else None for at, var in inputs]
     whole.update(follow(program.jaxpr, places))
+    # A ragged product reads the table itself, not rows that could be mapped afterwards.
+    whole.update(x.table for x in lookups if x.typical and x.table in mapped)
     if primitives.is_explicitly_sharded(program.jaxpr):
         whole.update(range(leaves))
     return Uses(tuple(lookups), frozenset(at for at in whole if at is not None))
@@ -81,6 +93,10 @@ def _maps_a_table(eqn: JaxprEqn, tables: Sequence[int | None]) -> bool:
     others = [var for var, table in zip(eqn.invars, tables) if table is None]
     is_of_one_table = len(set(tables) - {None}) == 1 and not any(map(shape, others))
     return eqn.primitive.name in ELEMENTWISE and is_of_one_table
+
+
+def _is_ragged_product(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is product_p and primitives.dtype(eqn.outvars[0]).kind == "f"
 
 
 def _rows_read(eqn: JaxprEqn) -> int:
@@ -112,19 +128,21 @@ class _Table:
 
 def with_offsets(
     traced: Traced, tables: Sequence[int], offsets: Leaves, params: Leaves, *rest: Tree
-) -> tuple[Tree, Leaves]:
-    """`traced(params, *rest)` with an offset for each lookup in `tables`, and each one's ids.
+) -> tuple[Tree, Leaves, Leaves]:
+    """`traced(params, *rest)` with an offset for each lookup in `tables`, and what each one read.
 
-    The id of a row that JAX would give no gradient, being out of range, is the table's length.
+    That is its ids and None; the id of a row that JAX would give no gradient, being out of range,
+    is the table's length. For a ragged product it is (starts, lengths) and (values, columns).
     """
     given = [_Table(leaf) if at in tables else leaf for at, leaf in enumerate(params)]
     inputs = [*traced.arrays, *traced.scalars, *given, *jax.tree.leaves(rest)]
-    ids: Leaves = []
-    outputs = _evaluate(traced.program.jaxpr, inputs, iter(offsets), ids)
-    return jax.tree.unflatten(jax.tree.structure(traced.outputs), map(jnp.asarray, outputs)), ids
+    found: Leaves = []
+    outputs = map(jnp.asarray, _evaluate(traced.program.jaxpr, inputs, iter(offsets), found))
+    places, entries = map(list, zip(*found))
+    return jax.tree.unflatten(jax.tree.structure(traced.outputs), outputs), places, entries
 
 
-def _evaluate(jaxpr: Jaxpr, inputs: Leaves, offsets: Iterator[jax.Array], ids: Leaves) -> Leaves:
+def _evaluate(jaxpr: Jaxpr, inputs: Leaves, offsets: Iterator[jax.Array], found: Leaves) -> Leaves:
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
     for eqn in jaxpr.eqns:
@@ -133,14 +151,18 @@ def _evaluate(jaxpr: Jaxpr, inputs: Leaves, offsets: Iterator[jax.Array], ids: L
         if table is None:
             outputs = primitives.applied(jaxpr, eqn, operands)
         elif (body := primitives.jit_body(eqn)) is not None:
-            outputs = _evaluate(body.jaxpr, operands, offsets, ids)
+            outputs = _evaluate(body.jaxpr, operands, offsets, found)
         elif eqn.primitive.name in ELEMENTWISE:
             outputs = [_Table(table.array, functools.partial(_mapped, eqn, operands))]
+        elif eqn.primitive is product_p:
+            product = product_p.bind(table.array, *operands[1:], **eqn.params)
+            outputs = [product + next(offsets).reshape(product.shape).astype(product.dtype)]
+            found.append((operands[3:], operands[1:3]))
         else:
             look_up = _gathered if eqn.primitive.name == "gather" else _sliced
             output, at = look_up(eqn, table, next(offsets), *operands[1:])
             outputs = [output]
-            ids.append(at)
+            found.append((at, None))
         values.update(zip(eqn.outvars, outputs))
     return list(map(read, jaxpr.outvars))
 
