@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+_JITTED = type(jax.jit(abs))
+
 
 class per_example:
     """Mark a loss as written for one row.
@@ -30,6 +32,14 @@ class per_example:
 
     def __call__(self, params: Any, *batch: Any, **shared: Any) -> Any:
         return jax.vmap(lambda *row: self.one_row(params, *row, **shared))(*batch)
+
+
+def without_jit(loss: Any) -> Any:
+    """The `per_example` loss inside any `jit`, which changes nothing but would hide its mark."""
+    inner = loss
+    while isinstance(inner, _JITTED):
+        inner = getattr(inner, "__wrapped__", None)
+    return inner if isinstance(inner, per_example) else loss
 
 
 @dataclasses.dataclass(frozen=True)

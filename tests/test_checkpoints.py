@@ -1,3 +1,4 @@
+import functools
 import shutil
 import signal
 import subprocess
@@ -39,6 +40,18 @@ def test_a_larger_budget_extends_the_run(tmp_path, options):
     before = contents(tmp_path)
     assert_same_run(run(6, checkpoint=tmp_path), whole)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {"learning_rate": 0.01}])
+def test_jit_around_a_per_example_loss_continues(tmp_path, options):
+    plain = jaxgd.per_example(squared)
+    for epochs, loss in enumerate([plain, jax.jit(plain), jax.jit(jax.jit(plain)), plain], 1):
+        result = fit(loss, **options | {"epochs": epochs}, checkpoint=tmp_path)
+    assert_same_run(result, fit(plain, **options | {"epochs": 4}))
+
+    doubled = functools.wraps(plain)(lambda *args: 2 * plain(*args))
+    with pytest.raises(ValueError, match="differs in its loss"):
+        fit(jax.jit(doubled), **options | {"epochs": 5}, checkpoint=tmp_path)
 
 
 def test_a_result_loads_without_running(tmp_path):

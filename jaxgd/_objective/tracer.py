@@ -16,7 +16,7 @@ from jaxgd._data.plan import RowCost
 from jaxgd._data.rows import Chunking
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
-from jaxgd._options import Extras, per_example
+from jaxgd._options import Extras, per_example, without_jit
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.derivatives import Derivative
 from jaxgd._staging.meshes import trace_on_mesh
@@ -44,6 +44,9 @@ class LossTracer:
         default_factory=dict, init=False
     )
     _warned: bool = dataclasses.field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self.loss = without_jit(self.loss)
 
     @property
     def per_example(self) -> bool:
