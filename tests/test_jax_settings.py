@@ -61,6 +61,19 @@ def test_a_healthy_sweep_is_the_same(setting):
     assert_allclose(run.params, fit(seed=2, **options).params, rtol=1e-5)
 
 
+@pytest.mark.parametrize("validation", [None, HELD_OUT])
+def test_a_whole_result_leaves_jit_under_debug_infs_and_resumes(validation):
+    options = {"batch_size": 10, "learning_rate": 0.05, "stop": stop.plateau(3)}
+    run = lambda start, **more: jaxgd.minimize(
+        squared, start, DATA, validation=validation, **options, **more
+    )
+    with jax.debug_infs(True):
+        first = jax.jit(lambda start: run(start, max_steps=0))(START)
+    resumed, whole = run(START, resume=first, epochs=4), run(START, epochs=4)
+    assert_allclose(resumed.params, whole.params, rtol=1e-5)
+    assert (resumed.status, resumed.steps) == (whole.status, whole.steps)
+
+
 def test_debug_nans_still_finds_the_users_own():
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
         jaxgd.minimize(lambda w: jax.numpy.log(w - 1).sum(), START, learning_rate=0.1)

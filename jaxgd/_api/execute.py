@@ -67,7 +67,8 @@ def execute(call: Call, options: RunOptions) -> Result:
             state, end = first_state(prepared, options.resume)
         if is_traced:
             state, outcome = run_differentiably(prepared.problem, state, end)
-            return Result(Record.of(prepared.layout, state, outcome, Diagnosis(), {}), notes)
+            record = Record.of(prepared.layout, state, outcome, Diagnosis(), {})
+            return Result(record.without_infinities(), notes)
         record = _on_host(call, prepared, state, int(end), options, notes)
     result = Result(_with_user_shardings(record, call.params), notes)
     out_of_steps = notes.default_budget or result.steps == MOST_STEPS

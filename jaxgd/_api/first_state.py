@@ -43,7 +43,7 @@ def first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Scala
 
 def _where_it_ended(record: Record, prepared: Prepared, fresh: State) -> tuple[State, Outcome]:
     if isinstance(record.state, State):
-        old = record.state._replace(history=record.history)
+        old = record.last_state()
         if difference := mismatch(old, fresh):
             raise _differing(difference)
         return old, record.outcome

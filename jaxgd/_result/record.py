@@ -1,12 +1,16 @@
 """The arrays behind a result."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Array, Scalar
+from jaxgd._backend import Array, Scalar, namespace
 from jaxgd._loop.state import Clock, State
 from jaxgd._objective.layout import Layout
+from jaxgd._staging.settings import lenient
 from jaxgd._trees import Leaves, Tree
 from jaxgd._verdict.diagnosis import Diagnosis
 
@@ -39,3 +43,32 @@ class Record(NamedTuple):
         return cls(
             layout, outcome, state.clock, state.recorded, state.history, diagnosis, metrics, rest
         )
+
+    def without_infinities(self) -> "Record":
+        """For leaving the user's `jit`, where `jax_debug_infs` would trip on "no best yet"."""
+        assert isinstance(self.state, State)
+        return self._replace(state=_swapped(self.state, _infinity, _largest))
+
+    def last_state(self) -> State:
+        """Of a record that was not loaded."""
+        assert isinstance(self.state, State)
+        return _swapped(self.state, _largest, _infinity)._replace(history=self.history)
+
+
+def _infinity(dtype: Any) -> Any:
+    return np.array(np.inf, dtype)
+
+
+def _largest(dtype: Any) -> Any:
+    return jnp.finfo(dtype).max
+
+
+def _swapped(state: State, old: Callable[[Any], Any], new: Callable[[Any], Any]) -> State:
+    def swap(leaf: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return namespace(leaf).where(leaf == old(leaf.dtype), new(leaf.dtype), leaf)
+
+    with lenient():
+        trend, memory = jax.tree.map(swap, (state.trend, state.rule_memory))
+    return state._replace(trend=trend, rule_memory=memory)
