@@ -129,10 +129,30 @@ def in_a_scan(t):
     return jax.lax.scan(lambda _, t: (None, t - 1.7e9), None, t)[1]
 
 
+def in_a_while_loop(t):
+    step = lambda carry: (carry[0] + 1, carry[1] + (t - 1.7e9) / 2)
+    return jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, jnp.zeros(t.shape)))[1]
+
+
+def in_a_loops_test(t):
+    return jax.lax.while_loop(lambda x: (x < t - 1.7e9).any(), lambda x: x + 1, jnp.zeros(t.shape))
+
+
+def after_a_loop(t):
+    return jax.lax.fori_loop(0, 2, lambda i, t: t + i, t) - 1.7e9
+
+
 @pytest.mark.parametrize("batch_size", [None, 1, 32])
 @pytest.mark.parametrize(
     "elapsed",
-    [lambda t: t - 1.7e9, jax.jit(lambda t: (t + 1).astype(float) - 1.7e9), in_a_scan],
+    [
+        lambda t: t - 1.7e9,
+        jax.jit(lambda t: (t + 1).astype(float) - 1.7e9),
+        in_a_scan,
+        in_a_while_loop,
+        in_a_loops_test,
+        after_a_loop,
+    ],
 )
 def test_integer_timestamps_are_refused_where_they_become_floats(elapsed, batch_size):
     loss = lambda w, y, t: (w * elapsed(t) - y) ** 2
@@ -149,6 +169,31 @@ def test_large_integers_are_fine_as_integers():
     assert_allclose(minimize(by_id, np.zeros(2), (table, y)).params, [1, 2], rtol=1e-5)
     with pytest.raises(ValueError, match="column 0 of data"):
         minimize(jaxgd.per_example(lambda w, x: (x @ w) ** 2), np.ones(2), table)
+
+
+def test_large_integers_are_fine_as_integers_in_a_loop():
+    def loss(w, t, y):
+        step = lambda carry: (carry[0] + 1, carry[1] + (t - EPOCH) / 2)
+        elapsed = jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, jnp.zeros(t.shape)))[1]
+        return (w * elapsed - y) ** 2
+
+    assert_allclose(minimize(loss, 0.0, (TIMES, np.arange(200) / 2)).params, 0.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example])
+@pytest.mark.parametrize("first", [np.arange(200), np.arange(200.0)], ids=["integers", "floats"])
+def test_integer_timestamps_from_a_callback_are_refused(first, wrap):
+    loss, y = wrap(lambda w, t, y: (w * (t - 1.7e9) / 1e9 - y) ** 2), np.ones(200)
+    with pytest.raises(ValueError, match=r"new data\[0\] has values near 1.7e\+09"):
+        minimize(loss, 0.0, (first, y), callbacks=replacing((TIMES, y)), **STEPS)
+
+
+def test_large_integers_from_a_callback_are_fine_as_integers():
+    loss, y = lambda w, t, y: (w * (t % 2) - y) ** 2, np.ones(200)
+    run = lambda new: minimize(
+        loss, 0.0, (np.arange(200), y), callbacks=replacing((new, 2 * y)), **STEPS
+    )
+    assert_same_run(run(TIMES), run(TIMES - EPOCH))
 
 
 def test_sparse_data_with_rows_of_other_lengths():
@@ -186,7 +231,9 @@ def test_missing_values_in_streamed_validation_data_are_refused(tmp_path, monkey
             fit(squared, validation=Validation(held_out), **STEPS)
 
 
-def test_integer_timestamps_from_a_loader_are_refused():
+@pytest.mark.parametrize("chunk_size", [None, 1, 30, 500])
+def test_integer_timestamps_from_a_loader_are_refused(chunk_size):
+    options = {"learning_rate": 1e-6, "extras": Extras(chunk_size=chunk_size)}
     batches = [(TIMES[at : at + 100], np.arange(100.0)) for at in (0, 100)]
     with pytest.raises(ValueError, match=r"values near 1.7e\+09"):
-        minimize(lambda w, t, y: (w * (t - 1.7e9) - y) ** 2, 0.0, batches, learning_rate=1e-6)
+        minimize(lambda w, t, y: (w * (t - 1.7e9) - y) ** 2, 0.0, batches, **options)

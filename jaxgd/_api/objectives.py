@@ -71,8 +71,7 @@ class ObjectiveBuilder:
         largest = traced_for(loader.largest)
         for shapes in loader.shapes:  # so that a bad one is refused before the first step
             traced_for(shapes)
-        if chunking.size is None:
-            tracer.check_batch(loader.opening)
+        tracer.check_batch(loader.opening, chunking)
         fields = {field.name: getattr(largest, field.name) for field in dataclasses.fields(largest)}
         return LoaderObjective(**fields, traced_for=traced_for)
 

@@ -17,21 +17,30 @@ _SAMPLED_ROWS = 4096
 
 def refuse_rounded_integers(dataset: Dataset, loss: Traced, inputs: Tree) -> None:
     """`inputs` has the shapes that `loss` was traced for: parameters, a batch, and the rest."""
-    before, batch = len(loss.arrays) + len(loss.scalars) + len(inputs[0]), inputs[1]
-    for at, (name, leaf, like) in enumerate(zip(dataset.names, dataset.leaves, batch)):
-        if not _is_wide_integer_on_host(leaf):
-            continue
-        rows = like.shape[0] if like.ndim == leaf.ndim else 1
-        head = max(rows, min(dataset.rows, _SAMPLED_ROWS) // rows * rows)
-        values = np.asarray(leaf[:head] if is_on_disk(leaf) else leaf)
-        if (wrecked := wrecked_column(name, values)) is None:
-            continue
-        batches = values[:head].astype(like.dtype).reshape(-1, *like.shape)
-        if _is_rounded(loss, before + at, batches):
-            raise ValueError(
-                f"{wrecked}, and the loss turns them into float32. Subtract an integer offset"
-                " first, in the data or in the loss."
-            )
+    for at, (name, leaf, _) in enumerate(zip(dataset.names, dataset.leaves, inputs[1])):
+        refuse_if_rounded(name, leaf, loss, len(inputs[0]) + at)
+
+
+def refuse_if_rounded(name: str, leaf: Tree, loss: Traced, argument: int) -> None:
+    """Rows of `leaf` are what `loss` takes as that leaf of its arguments."""
+    if not _is_wide_integer_on_host(leaf):
+        return
+    position = len(loss.arrays) + len(loss.scalars) + argument
+    like: Tree = loss.program.jaxpr.invars[position].aval
+    rows = like.shape[0] if like.ndim == leaf.ndim else 1
+    head = max(rows, min(leaf.shape[0], _SAMPLED_ROWS) // rows * rows)
+    values = np.asarray(leaf[:head] if is_on_disk(leaf) else leaf)
+    if (wrecked := wrecked_column(name, values)) is None:
+        return
+    if like.dtype == np.float32:  # a callback's integers in place of floats
+        raise ValueError(f"{wrecked}, and they replace floats. Subtract an integer offset first.")
+    if like.dtype.kind not in "iu":
+        return
+    if _is_rounded(loss, position, values[:head].astype(like.dtype).reshape(-1, *like.shape)):
+        raise ValueError(
+            f"{wrecked}, and the loss turns them into float32. Subtract an integer offset"
+            " first, in the data or in the loss."
+        )
 
 
 def _is_wide_integer_on_host(leaf: Tree) -> bool:

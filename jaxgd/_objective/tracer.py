@@ -66,9 +66,10 @@ class LossTracer:
             return self
         return self._others.setdefault(tuple(row), dataclasses.replace(self, dataset=dataset))
 
-    def check_batch(self, leaves: Leaves) -> None:
+    def check_batch(self, leaves: Leaves, chunking: Chunking) -> None:
         """For a loader, whose dataset has only shapes."""
-        rows, like = ONE_ROW if self.per_example else len(leaves[0]), self.on_rows_like(leaves)
+        rows = ONE_ROW if self.per_example else max(chunking.sizes(len(leaves[0])))
+        like = self.on_rows_like(leaves)
         batch = dataclasses.replace(self.dataset, leaves=leaves, rows=len(leaves[0]))
         refuse_rounded_integers(batch, like._loss_on(rows), like._inputs(rows))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._data.dataset import Dataset, read_data
+from jaxgd._data.integers import refuse_if_rounded
 from jaxgd._data.rows import Resident
 from jaxgd._loop.problem import Problem
 from jaxgd._run.driver import Run
@@ -22,6 +23,7 @@ class DataReplacer:
     def __call__(self, run: Run, data: Tree) -> Problem:
         old, training = _resident(run.problem).leaves, self.training
         new = read_data(data, "the new data").with_columns_of(training)
+        _refuse_rounded_integers(run, new)
         leaves = new.leaves
         if (new.rows, new.structure, new.row_shapes()) == (
             training.rows,
@@ -55,6 +57,17 @@ def fitted(name: str, new: Tree, old: Tree) -> Tree:
         if jnp.issubdtype(b.dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(a), jnp.inexact):
             raise ValueError(f"The new {name} has floats where the old had integers ({b.dtype}).")
     return detached(cast_like(new, old))
+
+
+def _refuse_rounded_integers(run: Run, new: Dataset) -> None:
+    problem, old = run.problem, _resident(run.problem).leaves
+    for objective in (problem.on_batches, problem.evaluation):
+        if objective is None:
+            continue
+        loss = objective.losses[max(objective.losses)]
+        for at, (name, leaf, like) in enumerate(zip(new.names, new.leaves, old)):
+            if leaf.shape == like.shape:  # other shapes are refused or traced afresh
+                refuse_if_rounded(name, leaf, loss, len(run.state.params) + at)
 
 
 def _resident(problem: Problem) -> Resident:

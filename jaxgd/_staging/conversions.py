@@ -23,29 +23,37 @@ def _follow(jaxpr: Jaxpr, inputs: Known) -> tuple[list[jax.Array], Known]:
     read = lambda atom: atom.val if isinstance(atom, Literal) else values.get(atom)
     found: list[jax.Array] = []
     for eqn in jaxpr.eqns:
-        operands, bodies = list(map(read, eqn.invars)), list(primitives.inner_jaxprs(eqn))
+        operands = list(map(read, eqn.invars))
         if (body := primitives.called_body(eqn)) is not None:
             inside, outputs = _follow(body, operands)
             found += inside
             values.update(zip(eqn.outvars, outputs))
-        elif bodies:
-            found += [x for body in bodies for x in _within(eqn, body, operands)]
-        elif primitives.rounds_integers(eqn):
-            found += [x for x in operands if isinstance(x, jax.Array) and x.dtype.kind in "iu"]
-        elif eqn.effects or any(operand is None for operand in operands):
             continue
-        elif not any(jnp.issubdtype(primitives.dtype(var), jnp.inexact) for var in eqn.outvars):
+        if primitives.rounds_integers(eqn):
+            found += [x for x in operands if isinstance(x, jax.Array) and x.dtype.kind in "iu"]
+        for body, positions in primitives.bodies_and_operands(eqn):
+            found += _within(eqn, body, positions, operands)
+        if any(operand is None for operand in operands) or not _is_safe_to_run(eqn):
+            continue
+        if not any(jnp.issubdtype(primitives.dtype(var), jnp.inexact) for var in eqn.outvars):
             made = eqn.primitive.bind(*operands, **eqn.params)
             values.update(zip(eqn.outvars, made if eqn.primitive.multiple_results else [made]))
     return found, list(map(read, jaxpr.outvars))
 
 
-def _within(eqn: JaxprEqn, body: Jaxpr, operands: Known) -> list[jax.Array]:
-    """For a scan or a branch. Its body takes the last operands, whole or a row at a time."""
-    skipped = len(operands) - len(body.invars)
-    if skipped < 0 or not primitives.is_scan_or_branch(eqn):
+def _is_safe_to_run(eqn: JaxprEqn) -> bool:
+    """A `while` might never end on rows that the loss keeps away from it."""
+    inner = [each for body in primitives.inner_jaxprs(eqn) for each in primitives.equations(body)]
+    if eqn.effects or any(map(primitives.is_while, [eqn, *inner])):
+        return False
+    return not inner or bool(primitives.bodies_and_operands(eqn))
+
+
+def _within(eqn: JaxprEqn, body: Jaxpr, positions: list[int], operands: Known) -> list[jax.Array]:
+    """A body takes each operand whole or a row at a time. A carry is followed as it starts."""
+    outer, known = [eqn.invars[at] for at in positions], [operands[at] for at in positions]
+    if all(operand is None for operand in known):
         return []
-    outer, known = eqn.invars[skipped:], operands[skipped:]
     axes = [None if shape(a) == shape(b) else 0 for a, b in zip(outer, body.invars)]
     follow = lambda *inputs: converted_integers(body, inputs)
     return jax.vmap(follow, tuple(axes), axis_size=primitives.repeats(eqn))(*known)

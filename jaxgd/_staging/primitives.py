@@ -145,8 +145,18 @@ def called_body(eqn: JaxprEqn, closed: bool = False) -> Any | None:
     return None
 
 
-def is_scan_or_branch(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in ("scan", "cond")
+def bodies_and_operands(eqn: JaxprEqn) -> list[tuple[Jaxpr, list[int]]]:
+    """The jaxprs of a loop or a branch, each with the positions of the operands that it takes."""
+    every, params = list(range(len(eqn.invars))), eqn.params
+    if is_while(eqn):
+        tested, constant = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return [
+            (params["cond_jaxpr"].jaxpr, every[:tested] + every[constant:]),
+            (params["body_jaxpr"].jaxpr, every[tested:]),
+        ]
+    if eqn.primitive.name not in ("scan", "cond"):
+        return []
+    return [(body, every[len(every) - len(body.invars) :]) for body in inner_jaxprs(eqn)]
 
 
 def rounds_integers(eqn: JaxprEqn) -> bool:
