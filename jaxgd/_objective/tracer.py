@@ -17,7 +17,7 @@ from jaxgd._data.ragged import with_traced_storage
 from jaxgd._data.rows import Chunking
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
-from jaxgd._options import Extras, per_example
+from jaxgd._options import Extras, per_example, without_jit
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.derivatives import Derivative
 from jaxgd._staging.meshes import trace_on_mesh
@@ -46,6 +46,9 @@ class LossTracer:
     )
     _warned: bool = dataclasses.field(default=False, init=False)
 
+    def __post_init__(self) -> None:
+        self.loss = without_jit(self.loss)
+
     @property
     def per_example(self) -> bool:
         return isinstance(self.loss, per_example)
@@ -64,9 +67,10 @@ class LossTracer:
             return self
         return self._others.setdefault(tuple(row), dataclasses.replace(self, dataset=dataset))
 
-    def check_batch(self, leaves: Leaves) -> None:
+    def check_batch(self, leaves: Leaves, chunking: Chunking) -> None:
         """For a loader, whose dataset has only shapes."""
-        rows, like = ONE_ROW if self.per_example else len(leaves[0]), self.on_rows_like(leaves)
+        rows = ONE_ROW if self.per_example else max(chunking.sizes(len(leaves[0])))
+        like = self.on_rows_like(leaves)
         batch = dataclasses.replace(self.dataset, leaves=leaves, rows=len(leaves[0]))
         refuse_rounded_integers(batch, like._loss_on(rows), like._inputs(rows))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._data.dataset import Dataset, read_data
+from jaxgd._data.integers import refuse_if_rounded
 from jaxgd._data.ragged import is_sparse, ragged_rows, stored_entries
 from jaxgd._data.rows import Resident
 from jaxgd._data.sparse import SparseRows
@@ -26,6 +27,7 @@ class DataReplacer:
     def __call__(self, run: Run, data: Tree) -> Problem:
         old, training = _resident(run.problem).leaves, self.training
         new = read_data(data, "the new data").with_columns_of(training)
+        _refuse_rounded_integers(run, new)
         leaves, weights = new.leaves, old[training.structure.num_leaves :]
         if not nodes_where((training.arguments, new.arguments), is_sparse):
             return _with_rows(run, leaves + weights)
@@ -79,6 +81,17 @@ def fitted(name: str, new: Tree, old: Tree) -> Tree:
         if jnp.issubdtype(b.dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(a), jnp.inexact):
             raise ValueError(f"The new {name} has floats where the old had integers ({b.dtype}).")
     return detached(cast_like(new, old))
+
+
+def _refuse_rounded_integers(run: Run, new: Dataset) -> None:
+    problem, old = run.problem, _resident(run.problem).leaves
+    for objective in (problem.on_batches, problem.evaluation):
+        if objective is None:
+            continue
+        loss = objective.losses[max(objective.losses)]
+        for at, (name, leaf, like) in enumerate(zip(new.names, new.leaves, old)):
+            if leaf.shape == like.shape:  # other shapes are refused or traced afresh
+                refuse_if_rounded(name, leaf, loss, len(run.state.params) + at)
 
 
 def _resident(problem: Problem) -> Resident:
