@@ -14,6 +14,7 @@ import numpy as np
 from jaxgd._backend import Scalar
 from jaxgd._data.rows import Chunking, Rows, average
 from jaxgd._staging.analysis import Profile, profile
+from jaxgd._staging.convolutions import with_channels_last
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, Tree, pytree, static, total
 
@@ -98,6 +99,12 @@ class Objective:
         at_once = min(rows, (self.chunking.size or rows) * self.chunking.together)
         return widest * at_once if self.per_example else widest
 
+    def in_loop(self, compute: Callable[[], Tree]) -> Tree:
+        """`compute()`, which evaluates the loss or its derivatives, as a loop runs it fastest."""
+        if self.platform == "cpu" and any(found.has_convolution for found in self._profiles):
+            return with_channels_last(compute)
+        return compute()
+
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
         call = lambda traced, data, context, _: (traced(params, data, context), None, None)
         return self.mean_of(call, batch, context, None)[0]
@@ -173,7 +180,7 @@ class Loss:
             key = self.context.key
             if key is not None and _count(chunk) < self.rows.count:
                 key = jax.random.fold_in(key, start)
-            return function(chunk, self.context._replace(key=key))
+            return self.objective.in_loop(lambda: function(chunk, self.context._replace(key=key)))
 
         return average(on_chunk, self.rows, self.objective.chunking)
 

@@ -1,5 +1,6 @@
 """Large leaves that a batch only looks rows up in: which they are, and their gradient."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -65,7 +66,8 @@ def gradient_in_parts(loss: Loss, params: Leaves, tables: Sequence[int]) -> tupl
         return outputs.value, (outputs, read)
 
     dense = [None if at in tables else leaf for at, leaf in enumerate(params)]
-    (dense, offsets), (outputs, read) = jax.grad(value, (0, 1), has_aux=True)(dense, offsets)
+    slopes = functools.partial(jax.grad(value, (0, 1), has_aux=True), dense, offsets)
+    (dense, offsets), (outputs, read) = objective.in_loop(slopes)
     gradient: Leaves = [[] if leaf is None else jnp.conj(leaf) for leaf in dense]
     for lookup, rows, place, entries in zip(found, offsets, *read):
         place = jax.tree.map(jnp.ravel, place)

@@ -20,6 +20,7 @@ class Profile(NamedTuple):
     has_custom_vjp: bool  # a rule for reverse mode only
     has_while: bool  # a loop of unknown length
     has_stop_gradient: bool
+    has_convolution: bool
 
 
 @functools.lru_cache(128)
@@ -33,6 +34,7 @@ def profile(program: Program) -> Profile:
         has_custom_vjp=any(map(primitives.is_custom_vjp, eqns)),
         has_while=any(map(primitives.is_while, eqns)),
         has_stop_gradient=any(map(primitives.is_stop_gradient, eqns)),
+        has_convolution=any(map(primitives.is_convolution, eqns)),
     )
 
 

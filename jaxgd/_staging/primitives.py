@@ -136,6 +136,10 @@ def is_while(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "while"
 
 
+def is_convolution(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "conv_general_dilated"
+
+
 def is_stop_gradient(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "stop_gradient"
 
