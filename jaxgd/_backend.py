@@ -47,7 +47,21 @@ def is_staging() -> bool:
 
 def to_host(tree: T) -> T:
     """NumPy arrays for JAX's. On a CPU they are read-only views."""
-    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
+    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else _leaf_on_host(leaf), tree)
+
+
+def is_split_among_processes(leaf: object) -> bool:
+    """If so, it reaches a host only when all of them ask for it."""
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and not (leaf.is_fully_addressable or leaf.is_fully_replicated)  # type: ignore[attr-defined]
+
+
+def _leaf_on_host(leaf: Any) -> Any:
+    if isinstance(leaf, _ON_HOST) or not is_split_among_processes(leaf):
+        return np.asarray(leaf)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(leaf, tiled=True)
 
 
 def into(xp: ModuleType, tree: T) -> T:

@@ -98,8 +98,8 @@ def test_a_checkpoint_knows_the_labels_of_a_loader_that_shuffles(kept, noise, tm
 
 
 def test_a_save_without_the_newer_digests_is_recognised(on_disk, tmp_path, monkeypatch):
-    def as_it_was(source, identify=identity.stream_identity):
-        return source.loader and {key: identify(source)[key] for key in ("rows", "opening")}
+    def as_it_was(source, mesh, identify=identity.stream_identity):
+        return source.loader and {key: identify(source, mesh)[key] for key in ("rows", "opening")}
 
     for name, rows in (("disk", (on_disk(X), Y)), ("loader", Batches())):
         options = STEPS | {"data": rows, "checkpoint": tmp_path / name}

@@ -105,6 +105,8 @@ def _on_host(
     retrace = lambda data: prepare(dataclasses.replace(call, data=data)).problem
     with_data = DataReplacer(sources[0].dataset, retrace)
     hooks: list[Hook] = [Calling(callback, with_data) for callback in options.callbacks]
+    if prepared.placement.mesh is not None and any(source.feed for source in sources):
+        hooks.insert(0, failures.CheckingReads(sources))
     hooks.append(Debugging())
     if options.progress or (options.progress is None and is_watched()):
         hooks.append(Progress(at_once=bool(options.progress)))
@@ -118,6 +120,7 @@ def _on_host(
         drive(run, [stack.enter_context(hook) for hook in (*hooks, saving) if hook])
         sources[0].stop_reading()  # the rest of an open epoch is not wanted
         record = run.record()
+        failures.check_reads(sources)
         if saving is not None:
             saving.save(record)
         return record

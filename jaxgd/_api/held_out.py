@@ -6,12 +6,13 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxgd import _checks as checks
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._backend import is_key
 from jaxgd._data.arrays import has_missing_values
-from jaxgd._data.disk import blocks_in_order
+from jaxgd._data.disk import first_block_where
 from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source, open_source
@@ -47,7 +48,7 @@ def held_out_of(
     objective = builder.placement.put(builder.build(tracer, source))
     if not source.is_streamed:
         _refuse_missing_values(tracer, objective, 0)
-    elif flawed := _first_flawed_block(source):
+    elif flawed := _first_flawed_block(source, builder.placement.mesh):
         first_row, leaves = flawed
         block = dataclasses.replace(source.dataset, leaves=leaves, rows=len(leaves[0]))
         on_block = dataclasses.replace(tracer, dataset=block)
@@ -55,12 +56,12 @@ def held_out_of(
     return HeldOut(objective, source.rows(builder.placement, split=True), waits), [source]
 
 
-def _first_flawed_block(source: Source) -> tuple[int, Leaves] | None:
+def _first_flawed_block(source: Source, mesh: Mesh | None) -> tuple[int, Leaves] | None:
     """Of streamed data, the first block with a missing value, and the row that it starts at."""
     if source.loader is not None:
         return source.loader.first_flawed
-    blocks = blocks_in_order(source.dataset)
-    return next((block for block in blocks if any(map(has_missing_values, block[1]))), None)
+    is_flawed = lambda leaves: any(map(has_missing_values, leaves))
+    return first_block_where(is_flawed, source.dataset, mesh)
 
 
 def _refuse_missing_values(tracer: LossTracer, objective: Objective, first_row: int) -> None:

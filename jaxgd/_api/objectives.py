@@ -113,7 +113,7 @@ class ObjectiveBuilder:
         is_scalar = not batch.losses[size].outputs.value.shape
         return InBatches(
             size,
-            group=group if self.placement.mesh is None else 1,
+            group=group if self.placement.mesh is None or source.is_streamed else 1,
             vectorized=vectorized,
             drop_last=self.batching.drop_last and is_scalar,
         )

@@ -89,6 +89,7 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         "loss", call.loss, call.grad, extras, layout, params, source.dataset, context, call.sign
     )
     chosen = requested_placement(call.device, (params, source.dataset.leaves, model))
+    chosen = chosen and chosen.following((params, model))
 
     with _precision(chosen.platform if chosen else default_platform(), exact):
         cost = tracer.row_cost(min(batching.size, extras.chunk_size or batching.size))
@@ -124,10 +125,11 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
     traced = is_staging() or is_traced((parts, rule.tolerance))
     sources = [source, *held_out_sources]
     reads_loader = any(each.live_loader is not None for each in sources)
-    on_host = (
-        not traced
-        and placement.mesh is None
-        and (reads_loader or plan.keeps_books_on_host(placement.platform, cost.parameters))
+    on_host = not traced and (
+        reads_loader
+        or (
+            placement.mesh is None and plan.keeps_books_on_host(placement.platform, cost.parameters)
+        )
     )
     host_algebra = loader is not None or plan.does_algebra_on_host(cost.parameters, len(params))
     steps = 0 if method.traits.is_monotone else int(budget.end(batching.steps))
@@ -141,6 +143,7 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         on_host=on_host,
         algebra_on_host=on_host and host_algebra,
         reads_loader=reads_loader,
+        loader_placement=placement if reads_loader and placement.mesh is not None else None,
         unroll=plan.unrolling(placement.platform, steps, step_flops),
     )
     block = plan.block_length(batching, cost.data_bytes, placement.platform, source.is_streamed)

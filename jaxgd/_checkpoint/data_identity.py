@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxgd._checkpoint.fingerprint import Fingerprint, fingerprint, shares_fewer_rows
 from jaxgd._checkpoint.schema import on_host
+from jaxgd._data import processes
 from jaxgd._data.dataset import Dataset
 from jaxgd._data.disk import blocks_in_order
 from jaxgd._data.loader import Loader
@@ -36,10 +38,14 @@ def data_digest(source: Source) -> str | None:
     return digest((np.int64(dataset.rows), list(map(_as_used, samples))))
 
 
-def stream_identity(source: Source) -> dict[str, Any] | None:
+def stream_identity(source: Source, mesh: Mesh | None = None) -> dict[str, Any] | None:
     """What `data_digest` leaves out of data that is streamed, from disk or from a loader."""
     if (loader := source.live_loader) is None:
-        return {"contents": _digest_on_disk(source.dataset)} if source.is_streamed else None
+        if not source.is_streamed:
+            return None
+        if processes.spans_processes(mesh):
+            return {"blocks": _digest_of_blocks(source.dataset, mesh)}
+        return {"contents": _digest_on_disk(source.dataset)}
     return {
         "rows": None if loader.may_go_on else loader.dataset.rows,
         "opening": digest(loader.opening),
@@ -53,8 +59,11 @@ def is_another_stream(saved: Any, current: Any, source: Source) -> bool:
     if saved is None or current is None:
         return False
     if (loader := source.live_loader) is None:
-        return saved.get("contents", current["contents"]) != current["contents"]
-    if "contents" in saved:
+        # A run on one host may go on from one on several, or the reverse.
+        digests = {"contents": _digest_on_disk, "blocks": _digest_of_blocks}
+        found = lambda name: current.get(name) or digests[name](source.dataset)
+        return any(saved[name] != found(name) for name in digests if name in saved)
+    if "contents" in saved or "blocks" in saved:
         return True
     # A difference proves nothing of a loader that shuffles or augments, unless it persists.
     if saved["opening"] != current["opening"]:
@@ -87,6 +96,14 @@ def _digest_on_disk(dataset: Dataset) -> str:
         for hasher, leaf in zip(hashers, leaves):
             hasher.update(leaf.ravel().view(np.uint8).data)
     return hashlib.sha256(b"".join(hasher.digest() for hasher in hashers)).hexdigest()
+
+
+def _digest_of_blocks(dataset: Dataset, mesh: Mesh | None = None) -> str:
+    """The sum of each block's digest, which processes can share out."""
+    own = np.zeros(hashlib.sha256().digest_size, np.uint8)
+    for start, leaves in blocks_in_order(dataset, mesh):
+        own += np.frombuffer(bytes.fromhex(digest((np.int64(start), leaves))), np.uint8)
+    return processes.gathered(mesh, own).sum(0, dtype=np.uint8).tobytes().hex()
 
 
 def _as_used(leaf: Any) -> np.ndarray:

@@ -58,7 +58,7 @@ def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
             "optimizer": _program_digest(problem.method),
             "constraints": _program_digest(problem.limits),
         },
-        "loaders": list(map(stream_identity, sources)),
+        "loaders": [stream_identity(source, run.placement.mesh) for source in sources],
         "trial": [float(trial.state.trend.first), float(moved)],
     }
 

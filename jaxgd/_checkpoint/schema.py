@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxgd._backend import is_key
+from jaxgd._backend import is_key, to_host
 from jaxgd._methods.averaged_adam import AveragedAdam
 from jaxgd._methods.contract import Method
 from jaxgd._methods.lbfgs import LBFGS
@@ -110,11 +110,7 @@ def state_table(method: Method) -> Table:
 
 def on_host(leaf: Any) -> np.ndarray:
     leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        from jax.experimental import multihost_utils
-
-        return multihost_utils.process_allgather(leaf, tiled=True)
-    return np.asarray(leaf)
+    return to_host(leaf)
 
 
 def named(name: str, tree: Tree) -> Arrays:

@@ -2,11 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxgd._data import processes
 from jaxgd._data.arrays import check_cast
 from jaxgd._data.buffers import Recycler
 from jaxgd._data.dataset import Dataset
@@ -15,6 +17,8 @@ from jaxgd._trees import Leaves
 
 _PIECES_IN_A_BLOCK = 64  # each about 128 KB; shorter reads are half as fast
 _BLOCK_BYTES = 2**23
+
+Runs = list[tuple[int, int]]  # stretches of a file, each from a row up to another
 
 
 class ArrayReader:
@@ -27,16 +31,36 @@ class ArrayReader:
         self._dataset, self._row = dataset, dataset.shapes(None)
         self._stored, self._buffers = list(map(_Stored, dataset.leaves)), Recycler()
         self._order: tuple[Any, np.ndarray, np.ndarray] | None = None
+        self._latest: tuple[Request, Runs, np.ndarray | None] | None = None
         for name, leaf in zip(dataset.names, dataset.leaves):
             check_cast(name, np.asarray(leaf[:4096]))
 
     def __call__(self, request: Request) -> Block:
-        rows = min(request.size, self._dataset.rows - request.start)
-        runs, order = [(request.start, request.start + rows)], None
-        if request.seed:
-            generator = np.random.default_rng([*request.seed, request.epoch, request.start, 1])
-            runs, order = self._runs(request, rows), generator.permutation(rows)
-        block = []
+        runs, order = self._layout(request._replace(part=0))
+        if request.parts == 1:
+            return Block(self._read(runs), order)
+        # Past the end of the block, any real row will do.
+        rows = sum(end - start for start, end in runs)
+        first = min(request.part * request.share, rows - 1)
+        last = min(first + request.share, rows)
+        leaves = self._read(_between(runs, first, last))
+        if request.epoch != IN_STORED_ORDER:
+            leaves.append(np.arange(first, last) if order is None else order[first:last])
+        return Block(leaves, None)
+
+    def _layout(self, request: Request) -> tuple[Runs, np.ndarray | None]:
+        """Where a block's rows are, and their order. It is kept for the other devices' shares."""
+        if self._latest is None or self._latest[0] != request:
+            rows = min(request.size, self._dataset.rows - request.start)
+            runs, order = [(request.start, request.start + rows)], None
+            if request.seed:
+                generator = np.random.default_rng([*request.seed, request.epoch, request.start, 1])
+                runs, order = self._runs(request, rows), generator.permutation(rows)
+            self._latest = request, runs, order
+        return self._latest[1:]
+
+    def _read(self, runs: Runs) -> Leaves:
+        block, rows = [], sum(end - start for start, end in runs)
         for name, leaf, like in zip(self._dataset.names, self._stored, self._row):
             values = leaf.read(runs, self._buffers.empty((rows, *like.shape), leaf.array.dtype))
             if values.dtype.kind in "iu":
@@ -45,9 +69,9 @@ class ArrayReader:
                 uncast, values = values, self._buffers.empty(values.shape, like.dtype)
                 values[...] = uncast
             block.append(values)
-        return Block(block, order)
+        return block
 
-    def _runs(self, request: Request, rows: int) -> list[tuple[int, int]]:
+    def _runs(self, request: Request, rows: int) -> Runs:
         """The stretches of the file that make up this part of the epoch."""
         total, piece = self._dataset.rows, max(1, request.size // _PIECES_IN_A_BLOCK)
         if self._order is None or self._order[0] != (request.seed, request.epoch):
@@ -66,11 +90,35 @@ class ArrayReader:
         return sorted(zip((edges[:-1] + offsets).tolist(), (edges[1:] + offsets).tolist()))
 
 
-def blocks_in_order(dataset: Dataset) -> Iterator[tuple[int, Leaves]]:
-    """One pass, as blocks with the row that each starts at."""
-    read, size = ArrayReader(dataset), max(1, _BLOCK_BYTES // dataset.row_bytes)
-    for start in range(0, dataset.rows, size):
+def _between(runs: Runs, first: int, last: int) -> Runs:
+    """The stretches that hold rows `first` to `last` of all those in `runs`."""
+    starts, ends = np.transpose(runs)
+    edges = np.r_[0, np.cumsum(ends - starts)]
+    offsets, kept = starts - edges[:-1], edges.clip(first, last)
+    cut = zip((kept[:-1] + offsets).tolist(), (kept[1:] + offsets).tolist())
+    return [(start, end) for start, end in cut if start < end]
+
+
+def blocks_in_order(dataset: Dataset, mesh: Mesh | None = None) -> Iterator[tuple[int, Leaves]]:
+    """One pass, as blocks with the row that each starts at. A mesh's processes take turns."""
+    read, size = ArrayReader(dataset), _block_rows(dataset)
+    process, count = processes.share_of(mesh)
+    for start in range(process * size, dataset.rows, count * size):
         yield start, read(Request((), IN_STORED_ORDER, start, size)).leaves
+
+
+def first_block_where(
+    matches: Callable[[Leaves], bool], dataset: Dataset, mesh: Mesh | None
+) -> tuple[int, Leaves] | None:
+    own = next((at for at, block in blocks_in_order(dataset, mesh) if matches(block)), dataset.rows)
+    if (start := processes.least(mesh, own)) == dataset.rows:
+        return None
+    request = Request((), IN_STORED_ORDER, start, _block_rows(dataset))
+    return start, ArrayReader(dataset)(request).leaves
+
+
+def _block_rows(dataset: Dataset) -> int:
+    return max(1, _BLOCK_BYTES // dataset.row_bytes)
 
 
 class _Stored:
@@ -102,7 +150,7 @@ class _Stored:
             return False
         return found.tobytes() == self.array[rows].tobytes()
 
-    def read(self, runs: list[tuple[int, int]], values: np.ndarray) -> np.ndarray:
+    def read(self, runs: Runs, values: np.ndarray) -> np.ndarray:
         filled, row_bytes = 0, values[0].nbytes
         for start, end in runs:
             part, filled = values[filled : filled + end - start], filled + end - start

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxgd._backend import is_key
+from jaxgd._backend import Array, is_key, is_staging, namespace
 from jaxgd._data import plan
 from jaxgd._data.buffers import aligned
+from jaxgd._data.processes import refuse_differing, spans_processes
+from jaxgd._data.rows import Resident
+from jaxgd._data.sharded import Sharded
 from jaxgd._staging.meshes import automatic, replicated, sharding_of
 from jaxgd._trees import Leaves, Tree, is_traced
 
 _ADOPTED_FROM = 2**22  # bytes
+# Bytes. A copy of less on each device costs little memory, and spares the exchange of rows.
+SHARDED_FROM = 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +29,38 @@ class Placement:
     platform: str
     device: Any = None  # None, with no mesh: wherever JAX puts things
     mesh: Mesh | None = None
+    # The shape of each parameter, and how the user divided it over the mesh.
+    divisions: tuple[tuple[tuple[int, ...], PartitionSpec], ...] = ()
+
+    def following(self, params: Tree) -> "Placement":
+        """With a note of how `params` are sharded, for `put_back`."""
+        if self.mesh is None:
+            return self
+        spec_of = lambda leaf: getattr(sharding_of(leaf), "spec", PartitionSpec())
+        divisions = tuple((leaf.shape, spec_of(leaf)) for leaf in jax.tree.leaves(params))
+        return dataclasses.replace(self, divisions=divisions)
+
+    def put_back(self, tree: Tree) -> Tree:
+        """What the host has held between programs, on the mesh again.
+
+        A leaf is divided as the parameter of its shape was. Parameters of one shape take turns,
+        which matches each with its own part of an optimizer's state.
+        """
+        if (mesh := self.mesh) is None:
+            return tree
+        specs: dict[tuple[int, ...], list[PartitionSpec]] = {}
+        for shape, spec in self.divisions:
+            specs.setdefault(shape, []).append(spec)
+        turns = {shape: itertools.cycle(some) for shape, some in specs.items()}
+
+        def put(leaf: Any) -> jax.Array:
+            spec = next(turns[shape]) if (shape := np.shape(leaf)) in turns else PartitionSpec()
+            sharding = NamedSharding(mesh, spec)
+            if not isinstance(leaf, jax.Array):
+                return _from_host(np.asarray(leaf), sharding)
+            return leaf if leaf.sharding == sharding else jax.device_put(leaf, sharding)
+
+        return jax.tree.map(put, tree)
 
     def put(self, tree: Tree) -> Tree:
         """Moves what the user has not placed. Small host arrays travel with each call instead."""
@@ -34,23 +72,62 @@ class Placement:
             leaf, leaf.sharding if leaf.committed else None, may_alias=False
         )
         is_placed = self.device is not None or self.mesh is not None
+        if namespace(tree) is np:  # `put` would wait for every process, and only one may be asking
+            tree = self.put_back(tree)
         tree = self.put(tree) if is_placed else tree
         return jax.tree.map(lambda leaf: fresh(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
     def for_user(self, tree: Tree) -> Tree:
         """JAX arrays, where the run happened."""
-        return jax.device_put(tree, self.device) if self.mesh is None else tree
+        if self.mesh is None:
+            return jax.device_put(tree, self.device)
+        is_on_host = any(not isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+        return self.put_back(tree) if is_on_host else tree
 
     def as_default(self) -> contextlib.AbstractContextManager[Any]:
         """So that a program whose arguments are all on the host runs here too."""
         return contextlib.nullcontext() if self.device is None else jax.default_device(self.device)
 
+    def resident(self, leaves: Leaves, split: bool) -> Resident:
+        """Large data is always split. So is any with `split`, if its rows divide evenly."""
+        if not all(map(self._can_shard, leaves)) or sum(x.nbytes for x in leaves) < SHARDED_FROM:
+            return Resident(self.put_rows(leaves, split) if leaves else [], self.mesh)
+        refuse_differing(self.mesh, (x for x in leaves if isinstance(x, np.ndarray)), "their data")
+        shares = [self.put_shares(leaf, 0) for leaf in leaves]
+        return Sharded(shares, self.mesh, padding=shares[0].shape[0] - leaves[0].shape[0])
+
+    def _can_shard(self, leaf: Array) -> bool:
+        """Not inside a program of the user's, nor if they have laid it out in some other way."""
+        if self.mesh is None or is_staging() or is_traced(leaf) or is_key(leaf):
+            return False
+        given = sharding_of(leaf)
+        return given is None or given.is_equivalent_to(self._divided(0), leaf.ndim)
+
+    def _divided(self, axis: int) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
+
+    def put_shares(self, leaf: Array, axis: int) -> jax.Array:
+        """Divided among the devices along `axis`, which repeats its last entry until it can be."""
+        if sharding_of(leaf) is not None:
+            return self._put(leaf)
+        array, dtype = np.asarray(leaf), jax.dtypes.canonicalize_dtype(leaf.dtype)
+        sharding, shape, length = self._divided(axis), list(leaf.shape), leaf.shape[axis]
+        shape[axis] += -length % sharding.num_devices
+
+        def share(index: Any) -> np.ndarray:
+            span = range(shape[axis])[index[axis]]
+            part = array[index] if span.stop <= length else array.take(span, axis, mode="clip")
+            return part.astype(dtype, copy=False)
+
+        with jax.ensure_compile_time_eval():
+            return jax.make_array_from_callback(tuple(shape), sharding, share)
+
     def put_rows(self, leaves: Leaves, split: bool) -> Leaves:
         """With `split`, each device holds only its share of the rows."""
         if self.mesh is None or not split or leaves[0].shape[0] % self.mesh.size:
             return [self._put(leaf, always=True) for leaf in leaves]
-        rows = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
-        return [self._put(leaf, target=rows) for leaf in leaves]
+        return [self._put(leaf, target=self._divided(0)) for leaf in leaves]
 
     def _put(self, leaf: Any, target: Any = None, always: bool = False) -> Any:
         if isinstance(leaf, jax.core.Tracer):
@@ -74,7 +151,16 @@ class Placement:
         elif target is None:
             return leaf
         with jax.ensure_compile_time_eval():
+            if isinstance(leaf, np.ndarray) and spans_processes(self.mesh):
+                # `device_put` would compare them too, but takes NaN for a difference.
+                refuse_differing(self.mesh, [leaf], f"an array of shape {leaf.shape}")
+                return _from_host(leaf, target)
             return jax.device_put(leaf, target)
+
+
+def _from_host(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Each process places the parts that its own devices hold, and waits for no other."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 def requested_placement(device: Any, arrays: Tree) -> Placement | None:
@@ -99,10 +185,18 @@ def requested_placement(device: Any, arrays: Tree) -> Placement | None:
         raise TypeError(f"device must be 'cpu', 'gpu', a jax.Device or a list, but is {device!r}.")
     if len(devices) == 1:
         return Placement(devices[0].platform, devices[0])
-    mesh = automatic(meshes[0] if meshes else Mesh(np.array(devices), ("rows",)))
+    mesh = automatic(meshes[0] if meshes else _mesh_of(devices))
     if set(mesh.devices.flat) != set(devices):
         raise ValueError(f"device={device!r}, but some arrays are sharded over other devices.")
     return Placement(devices[0].platform, mesh=mesh)
+
+
+def _mesh_of(devices: list[Any]) -> Mesh:
+    """With the axes of any that `jax.set_mesh` has set, as `shard_map` accepts no others."""
+    context = jax.sharding.get_abstract_mesh()
+    if context.size != len(devices):
+        return Mesh(np.array(devices), ("rows",))
+    return Mesh(np.reshape(devices, context.axis_sizes), context.axis_names)
 
 
 def default_platform() -> str:

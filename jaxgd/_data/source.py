@@ -1,7 +1,7 @@
 """From the `data` argument to rows that the loop can read."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ from jaxgd._data.disk import ArrayReader
 from jaxgd._data.loader import Loader, is_loader
 from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._data.placement import Placement
-from jaxgd._data.rows import Resident, Rows
+from jaxgd._data.processes import refuse_differing
+from jaxgd._data.rows import Rows
 from jaxgd._data.streamed import Feed, Streamed
+
+_ROWS_COMPARED = 4  # between processes: the two ends, and two more
 
 
 @dataclasses.dataclass
@@ -42,20 +45,22 @@ class Source:
             self.feed.wait()
 
     def rows(self, placement: Placement, split: bool) -> Rows:
-        dataset = self.dataset
+        dataset, mesh = self.dataset, placement.mesh
         if not self.is_streamed:
-            leaves = placement.put_rows(dataset.leaves, split) if dataset.leaves else []
-            return Resident(leaves, placement.mesh)
-        if placement.mesh is not None:
-            raise ValueError(
-                "Data on disk or from a loader runs on one device, but device= names several."
-            )
+            return placement.resident(dataset.leaves, split)
         if self.live_loader is not None:
-            self._loader_rows = LoaderRows(self.live_loader)
+            self._loader_rows = LoaderRows(self.live_loader, placement)
             return self._loader_rows
-        self.feed = Feed(ArrayReader(dataset), dataset.rows)
-        row = tuple(dataset.shapes(None))
-        return Streamed(np.int32(self.feed.handle), dataset.rows, row, placement.platform == "cpu")
+        refuse_differing(mesh, self._outline(), f"their rows of {dataset.names[0]}")
+        self.feed = Feed(ArrayReader(dataset), dataset.rows, mesh)
+        handle, row = np.int32(self.feed.handle), tuple(dataset.shapes(None))
+        return Streamed(handle, dataset.rows, row, placement.platform == "cpu", mesh)
+
+    def _outline(self) -> Iterator[np.ndarray]:
+        """Enough to tell other data on disk by, at the cost of a few reads."""
+        yield np.array(rows := self.dataset.rows)
+        for row in np.linspace(0, rows - 1, _ROWS_COMPARED).astype(int).tolist():
+            yield from (np.asarray(leaf[row : row + 1]) for leaf in self.dataset.leaves)
 
 
 def open_source(

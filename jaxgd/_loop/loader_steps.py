@@ -7,23 +7,28 @@ import jax
 import numpy as np
 
 from jaxgd._backend import Scalar, to_host
-from jaxgd._data.loader_rows import LoaderRows
-from jaxgd._data.rows import Resident
+from jaxgd._data.loader_rows import LoaderRows, PlacedStack
 from jaxgd._loop import steps
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State
 from jaxgd._methods.contract import Step
 from jaxgd._staging.cache import bound
-from jaxgd._trees import Leaves, Tree
+from jaxgd._trees import Tree
 
 T = TypeVar("T")
 
 
-def stepped(function: Callable[..., T], problem: Problem, *args: Tree) -> T:
-    """`function(problem, *args)`: in line, or as a program of its own between reads of a loader."""
+def stepped(function: Callable[..., T], problem: Problem, state: State, *args: Tree) -> T:
+    """`function` of the rest: in line, or as a program of its own between reads of a loader."""
     if not problem.settings.reads_loader:
-        return function(problem, *args)
-    return to_host(bound(function, problem.for_steps())(*args))
+        return function(problem, state, *args)
+    return to_host(bound(function, problem.for_steps())(_put_back(problem, state), *args))
+
+
+def _put_back(problem: Problem, state: State) -> State:
+    if (placement := problem.settings.loader_placement) is None:
+        return state
+    return steps.with_stepping(state, placement.put_back(steps.stepping_of(state)))
 
 
 def full_step(problem: Problem, state: State) -> tuple[State, Step]:
@@ -33,7 +38,7 @@ def full_step(problem: Problem, state: State) -> tuple[State, Step]:
         return steps.take_step(problem, state, rows)
     if isinstance(rows, LoaderRows):
         (stack,) = rows.to_train(int(state.clock.epoch), 0, 1, 1)
-        problem, rows = problem.for_steps(stack.shapes), Resident([x[0] for x in stack.leaves])
+        return stepped(_on_only_batch, problem.for_steps(stack.shapes), state, rows.placed(stack))
     return stepped(steps.take_step, problem, state, rows)
 
 
@@ -47,7 +52,7 @@ def mini_batch_steps(problem: Problem, state: State, stop: Scalar) -> steps.Bloc
         clock, filled = state.clock, np.int32(stack.filled)
         jax.block_until_ready(state.sums.skipped)  # reading runs one stack ahead, and no further
         program = bound(_on_stack, problem.for_steps(stack.shapes))
-        stepping, last = program(state, stack.leaves, filled)
+        stepping, last = program(_put_back(problem, state), rows.placed(stack), filled)
         clock = clock._replace(step=clock.step + filled, batch=clock.batch + filled)
         state = steps.with_stepping(state, stepping)._replace(clock=clock)
     if stop == count:
@@ -57,10 +62,14 @@ def mini_batch_steps(problem: Problem, state: State, stop: Scalar) -> steps.Bloc
     return steps.Blocks(state._replace(sums=sums, trend=trend), last, None, stop)
 
 
+def _on_only_batch(problem: Problem, state: State, stack: PlacedStack) -> tuple[State, Step]:
+    return steps.take_step(problem, state, stack.batch(0))
+
+
 def _on_stack(
-    problem: Problem, state: State, stack: Leaves, filled: Scalar
+    problem: Problem, state: State, stack: PlacedStack, filled: Scalar
 ) -> tuple[Tree, steps.Last | None]:
     first, last = state.clock.batch, steps.no_last_step(problem, state)
-    state, latest = steps.hot_loop(problem, state, last, stack, first, first + filled)
+    state, latest = steps.hot_loop(problem, state, last, stack.leaves, first, first + filled)
     sums = steps.carried_over(state.sums, state.clock.batch % problem.batching.block == 0)
     return steps.stepping_of(state._replace(sums=sums)), latest

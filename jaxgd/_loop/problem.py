@@ -8,6 +8,7 @@ import jax
 
 from jaxgd._backend import Array, Scalar, into, like_xla, namespace, to_host
 from jaxgd._data.loader import Shapes
+from jaxgd._data.placement import Placement
 from jaxgd._data.rows import Batching, Resident, Rows
 from jaxgd._loop.state import Point, State
 from jaxgd._methods.contract import Method
@@ -32,6 +33,7 @@ class Settings:
     on_host: bool  # NumPy keeps the books between segments
     algebra_on_host: bool  # and runs the verdict, and any method that can
     reads_loader: bool = False  # which only the host can, so it also closes each epoch
+    loader_placement: Placement | None = None  # on a mesh, where the host then puts the state back
     unroll: int = 1
 
 

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxgd._backend import Scalar, row_of
+from jaxgd._backend import Scalar, to_host
 from jaxgd._data.loader import Shapes
-from jaxgd._data.loader_rows import LoaderRows
+from jaxgd._data.loader_rows import LoaderRows, PlacedStack
 from jaxgd._data.rows import Resident, compensated_sum
 from jaxgd._objective.loss import Context, Loss, Objective, Outputs
 from jaxgd._staging.cache import bound
-from jaxgd._trees import Leaves, Tree, cast_like, pytree, static
+from jaxgd._trees import Tree, cast_like, pytree, static
 
 T = TypeVar("T")
 
@@ -44,10 +44,11 @@ class LoaderPass(bound[T]):
         objective, rows, context = self._loss.objective, self._loss.rows, self._loss.context
         assert isinstance(objective, LoaderObjective) and isinstance(rows, LoaderRows)
         total, running, seen, latest = None, None, 0, 0
+        rest = (rows.placement.put_back(rest[0]), *rest[1:])  # the parameters come first
         for stack in rows.to_measure():
             total = _added(total, running, latest)  # only now, so that reading overlaps computing
             program = bound(_mean_of_stack, self._function, objective.on(stack.shapes), context)
-            running = program(stack.leaves, np.int32(stack.filled), np.int32(seen), *rest)
+            running = program(rows.placed(stack), np.int32(stack.filled), np.int32(seen), *rest)
             latest = stack.filled * stack.shapes[0][0]
             seen += latest
         total = _added(total, running, latest)
@@ -66,7 +67,7 @@ def batch_losses(loss: Loss) -> Iterator[Loss]:
 def _added(total: Tree, mean: Tree, rows: int) -> Tree:
     """In double precision."""
     wide = lambda leaf: np.asarray(leaf, complex if leaf.dtype.kind == "c" else float)
-    term = jax.tree.map(lambda leaf: rows * wide(leaf), mean)
+    term = jax.tree.map(lambda leaf: rows * wide(leaf), to_host(mean))
     return term if total is None else jax.tree.map(np.add, total, term)
 
 
@@ -74,14 +75,14 @@ def _mean_of_stack(
     function: Callable[..., Tree],
     objective: Objective,
     context: Context,
-    stack: Leaves,
+    stack: PlacedStack,
     filled: Scalar,
     first_row: Scalar,
     *rest: Tree,
 ) -> Tree:
     @jax.jit  # so that it is traced once
     def share(number: jax.Array) -> Tree:
-        batch = Resident([row_of(leaf, number) for leaf in stack])
+        batch = stack.batch(number)
         key = context.key
         key = None if key is None else jax.random.fold_in(key, first_row + number * batch.count)
         found = function(Loss(objective, batch, context._replace(key=key)), *rest)

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._backend import Scalar, is_key, to_host, while_loop
+from jaxgd._backend import Scalar, to_host, while_loop
+from jaxgd._data import processes
 from jaxgd._data.placement import Placement
 from jaxgd._loop.advance import advance
 from jaxgd._loop.problem import Problem
@@ -22,6 +23,7 @@ from jaxgd._run.finish import diagnose, finish
 from jaxgd._run.review import review
 from jaxgd._staging import lockstep
 from jaxgd._status import RUNNING, Status
+from jaxgd._trees import detached
 from jaxgd._verdict.diagnosis import Diagnosis
 
 _SEGMENT_SECONDS = 0.25  # so that the bar moves and Ctrl-C answers
@@ -64,12 +66,7 @@ class Run:
 
     def agreed(self, value: int) -> int:
         """The least of all processes' values: whatever a wall clock decides, they must all do."""
-        mesh = self.placement.mesh
-        if mesh is None or not mesh.is_multi_process:
-            return value
-        from jax.experimental import multihost_utils
-
-        return int(multihost_utils.process_allgather(np.int32(value)).min())
+        return processes.least(self.placement.mesh, value)
 
     @property
     def is_intact(self) -> bool:
@@ -96,7 +93,7 @@ class Run:
     def _copy_of_state(self) -> State:
         stepping = self.state.without_origin()
         if self.problem.steps_on_host or self.problem.settings.reads_loader:
-            copy = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.array(leaf), stepping)
+            copy = detached(to_host(stepping))
             return copy._replace(origin=to_host(self.state.origin))
         return self.placement.copy(stepping)._replace(origin=self.placement.put(self.state.origin))
 

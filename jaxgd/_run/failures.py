@@ -11,7 +11,7 @@ from jaxgd._loop.problem import Problem
 from jaxgd._result.messages import Notes
 from jaxgd._result.record import Record
 from jaxgd._result.result import Result
-from jaxgd._run.driver import Run
+from jaxgd._run.driver import Hook, Run
 from jaxgd._staging.analysis import profile
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import nodes_where
@@ -29,12 +29,36 @@ def can_fail(problem: Problem, sources: list[Source]) -> bool:
     )
 
 
+def check_reads(sources: list[Source]) -> None:
+    """On several devices a program outlives a failed read, and what it returned is worthless."""
+    for source in sources:
+        if source.feed is not None:
+            source.feed.check()
+
+
+class CheckingReads(Hook):
+    """Takes back a segment in which a read failed. It must come before the other hooks."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
+
+    def next_stop(self, run: Run) -> int:
+        self._before = run.state
+        return run.end
+
+    def after_segment(self, run: Run) -> None:
+        state, run.state = jax.block_until_ready(run.state), self._before
+        check_reads(self._sources)
+        run.state = self._before = state
+
+
 @contextlib.contextmanager
 def unwrapping(sources: list[Source]) -> Iterator[None]:
     """Raises a data source's own error, or Ctrl-C, in place of JAX's wrapping of it."""
     feeds = [source.feed for source in sources if source.feed is not None]
     try:
         yield
+        check_reads(sources)
     except Exception as error:
         # Ctrl-C can land anywhere in a host callback, and JAX passes on only its traceback's text.
         if "\nKeyboardInterrupt" in str(error):

@@ -20,9 +20,9 @@ class DataReplacer:
     retrace: Callable[[Tree], Problem]  # the call's problem for other data
 
     def __call__(self, run: Run, data: Tree) -> Problem:
-        old, training = _resident(run.problem).leaves, self.training
+        rows, training = _resident(run.problem), self.training
         new = read_data(data, "the new data").with_columns_of(training)
-        leaves = new.leaves
+        leaves, old = new.leaves, _shapes(rows)
         if (new.rows, new.structure, new.row_shapes()) == (
             training.rows,
             training.structure,
@@ -32,7 +32,8 @@ class DataReplacer:
             if any(leaf.shape > like.shape for leaf, like in zip(leaves, old)):
                 return self._widened(run.problem, new)
             leaves = list(map(_padded_like, leaves, old))
-        return with_rows(run, leaves + old[training.structure.num_leaves :])
+        weights = [leaf[: rows.count] for leaf in rows.leaves[training.structure.num_leaves :]]
+        return with_rows(run, leaves + weights)
 
     def _widened(self, problem: Problem, new: Dataset) -> Problem:
         wider = self.retrace(new.structure.unflatten(new.leaves))
@@ -41,9 +42,9 @@ class DataReplacer:
 
 def with_rows(run: Run, leaves: Leaves) -> Problem:
     """The run's problem on other rows of the same shapes, with their weights if it has any."""
-    problem, old = run.problem, _resident(run.problem)
-    placed = run.placement.put_rows(fitted("data", leaves, old.leaves), problem.batching.is_full)
-    return dataclasses.replace(problem, rows=dataclasses.replace(old, leaves=placed))
+    problem, leaves = run.problem, fitted("data", leaves, _shapes(_resident(run.problem)))
+    rows = run.placement.resident(leaves, problem.batching.is_full)
+    return dataclasses.replace(problem, rows=rows)
 
 
 def fitted(name: str, new: Tree, old: Tree) -> Tree:
@@ -61,6 +62,11 @@ def _resident(problem: Problem) -> Resident:
     if not isinstance(problem.rows, Resident):
         raise ValueError("Data on disk or from a loader cannot be replaced.")
     return problem.rows
+
+
+def _shapes(rows: Resident) -> Leaves:
+    """Without the padding that sharded rows have."""
+    return [jax.ShapeDtypeStruct((rows.count, *x.shape[1:]), x.dtype) for x in rows.leaves]
 
 
 def _padded_like(leaf: Tree, like: Tree) -> Tree:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Scalar
+from jaxgd._backend import Scalar, to_host
 from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._data.rows import Batching
 from jaxgd._objective import derivatives
@@ -105,7 +105,7 @@ def _wrong_gradient(loss: Loss, params: Leaves) -> int | None:
 
 
 def _evaluated(loss: Loss, params: Leaves) -> tuple[Outputs, Leaves]:
-    return jax.device_get(derivatives.gradient_program(loss, params)(params))
+    return to_host(derivatives.gradient_program(loss, params)(params))
 
 
 def _first_bad_leaf(leaves: Leaves) -> int | None:
@@ -117,9 +117,10 @@ def _first_bad_row(loss: Loss) -> tuple[int, int] | None:
     if isinstance(rows, LoaderRows):
         parts = (batch.rows.slice(0, batch.rows.count) for batch in batch_losses(loss))
     else:
-        parts = (rows.slice(at, min(2**16, rows.count - at)) for at in range(0, rows.count, 2**16))
+        read = jax.jit(type(rows).slice, static_argnums=2)  # only a program can shard unevenly
+        parts = (read(rows, at, min(2**16, rows.count - at)) for at in range(0, rows.count, 2**16))
     for part in parts:
-        for at, leaf in enumerate(part):
+        for at, leaf in enumerate(to_host(part)):
             if jnp.issubdtype(leaf.dtype, jnp.inexact) and not np.isfinite(leaf).all():
                 return at, start + int(np.argwhere(~np.isfinite(leaf))[0, 0])
         start += len(part[0]) if part else 0
