@@ -2,10 +2,13 @@
 
 import re
 import sys
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
@@ -108,6 +111,32 @@ def one_of_two_processes(port, number, directory):
         assert_same_run(resumed, fit(epochs=5, **shared))
         assert_allclose(resumed.params, fit(epochs=5, **options).params, rtol=1e-5)
         assert jaxgd.load(checkpoint.directory).steps == resumed.steps
+
+    # An error saves without waiting for the other process, whether or not it raises too.
+    def fail(run):
+        if run.epoch == 3:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(epochs=5, checkpoint=f"{directory}/failed", callbacks=fail, **shared)
+    seen = []
+    note = lambda run: seen.append(run.epoch)
+    assert_same_run(
+        fit(epochs=5, checkpoint=f"{directory}/failed", callbacks=note, **shared), resumed
+    )
+    assert seen == [4, 5]
+
+    def leave(run):  # the second process is busy for as long as the first takes to save
+        if number == "0":
+            raise ZeroDivisionError
+        while not Path(directory, "saved").exists():
+            time.sleep(0.01)
+        sys.exit()
+
+    with pytest.raises((ZeroDivisionError, SystemExit)):
+        fit(epochs=5, checkpoint=f"{directory}/alone", callbacks=leave, **shared)
+    Path(directory, "saved").touch()
+    assert jaxgd.load(f"{directory}/alone").epochs == 1
 
 
 if __name__ == "__main__":

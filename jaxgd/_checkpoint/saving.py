@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd._backend import is_split_among_processes
 from jaxgd._checkpoint import schema
 from jaxgd._checkpoint.identity import ending_of, first_difference, identify
 from jaxgd._checkpoint.loading import saved_metrics
@@ -50,6 +51,7 @@ class Saving(Hook):
         self._store, self._seconds = Store(checkpoint.directory), checkpoint.seconds
         self._run, self._notes, self._given_rows = run, notes, run.problem.rows
         self._deferring, self._signals = contextlib.ExitStack(), list[int]()
+        run.agreed(0)  # the first process may still be saving an earlier call that raised
         saved = self._store.newest()
         self._identity = identify(run, sources)
         self._finished_at: int | None = None
@@ -101,13 +103,24 @@ class Saving(Hook):
 
     def __exit__(self, *error: Any) -> None:
         with self._deferring:
-            # Saving takes every process, and only Ctrl-C is known to have reached them all.
-            together = jax.process_count() == 1 or error[0] is KeyboardInterrupt
-            if error[0] is not None and together and self._run.is_intact and self._unsaved:
+            if error[0] is not None and self._run.is_intact and self._unsaved:
                 try:
-                    self.save(None)
+                    self._save_after(error[1])
                 except Exception as failure:  # it must not replace the first
                     error[1].add_note(f"jaxgd: the checkpoint could not be saved: {failure}")
+
+    def _save_after(self, error: BaseException) -> None:
+        """Gathering a sharded array takes every process, and only Ctrl-C is known to reach all."""
+        arrays = jax.tree.leaves((self._run.state, self._replaced))
+        if any(map(is_split_among_processes, arrays)) and not isinstance(error, KeyboardInterrupt):
+            raise RuntimeError("its arrays are sharded over processes, which may not all be here.")
+        self._write(None)
+
+    @property
+    def _replaced(self) -> Resident | None:
+        """The rows, if a callback has replaced them."""
+        rows = self._run.problem.rows
+        return rows if isinstance(rows, Resident) and rows is not self._given_rows else None
 
     @property
     def _unsaved(self) -> bool:
@@ -115,7 +128,13 @@ class Saving(Hook):
 
     def save(self, record: Record | None) -> None:
         """With `record`, the run has ended."""
-        run, began = self._run, time.perf_counter()
+        began = time.perf_counter()
+        self._write(record)
+        self._run.agreed(0)
+        self._schedule(time.perf_counter() - began)
+
+    def _write(self, record: Record | None) -> None:
+        run = self._run
         if self._finished_at == run.clock.step:
             return
         state, layout = run.state, run.layout
@@ -133,9 +152,8 @@ class Saving(Hook):
             | schema.stored(schema.DIAGNOSIS, Diagnosis() if record is None else record.diagnosis)
             | schema.named("metrics", list(run.recorded_metrics().values()))
         )
-        rows = run.problem.rows
-        if isinstance(rows, Resident) and rows is not self._given_rows:  # a callback replaced them
-            arrays |= schema.named("data", rows.leaves)
+        if (rows := self._replaced) is not None:
+            arrays |= schema.named("data", [schema.on_host(x)[: rows.count] for x in rows.leaves])
         header = {
             "identity": self._identity,
             "finished": record is not None,
@@ -148,8 +166,6 @@ class Saving(Hook):
         }
         if jax.process_index() == 0 or run.placement.mesh is None:
             self._store.write(Saved(header, arrays))
-        run.agreed(0)
-        self._schedule(time.perf_counter() - began)
 
     def _schedule(self, last_took: float) -> None:
         automatic = max(_DEFAULT_SECONDS, last_took / _LARGEST_SHARE)
