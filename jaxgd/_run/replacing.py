@@ -25,10 +25,11 @@ class DataReplacer:
     entries: Leaves | None = None
 
     def __call__(self, run: Run, data: Tree) -> Problem:
-        old, training = _resident(run.problem).leaves, self.training
+        rows, training = _resident(run.problem), self.training
         new = read_data(data, "the new data").with_columns_of(training)
         _refuse_rounded_integers(run, new)
-        leaves, weights = new.leaves, old[training.structure.num_leaves :]
+        leaves, old = new.leaves, _shapes(rows)
+        weights = [leaf[: rows.count] for leaf in rows.leaves[training.structure.num_leaves :]]
         if not nodes_where((training.arguments, new.arguments), is_sparse):
             return _with_rows(run, leaves + weights)
         if (found := _outline(new)) != (expected := _outline(training)):
@@ -67,9 +68,9 @@ def _outline(dataset: Dataset) -> Tree:
 
 def _with_rows(run: Run, leaves: Leaves) -> Problem:
     """The run's problem on other rows of the same shapes, with their weights if it has any."""
-    problem, old = run.problem, _resident(run.problem)
-    placed = run.placement.put_rows(fitted("data", leaves, old.leaves), problem.batching.is_full)
-    return dataclasses.replace(problem, rows=dataclasses.replace(old, leaves=placed))
+    problem, leaves = run.problem, fitted("data", leaves, _shapes(_resident(run.problem)))
+    rows = run.placement.resident(leaves, problem.batching.is_full)
+    return dataclasses.replace(problem, rows=rows)
 
 
 def fitted(name: str, new: Tree, old: Tree) -> Tree:
@@ -84,7 +85,7 @@ def fitted(name: str, new: Tree, old: Tree) -> Tree:
 
 
 def _refuse_rounded_integers(run: Run, new: Dataset) -> None:
-    problem, old = run.problem, _resident(run.problem).leaves
+    problem, old = run.problem, _shapes(_resident(run.problem))
     for objective in (problem.on_batches, problem.evaluation):
         if objective is None:
             continue
@@ -98,6 +99,11 @@ def _resident(problem: Problem) -> Resident:
     if not isinstance(problem.rows, Resident):
         raise ValueError("Data on disk or from a loader cannot be replaced.")
     return problem.rows
+
+
+def _shapes(rows: Resident) -> Leaves:
+    """Without the padding that sharded rows have."""
+    return [jax.ShapeDtypeStruct((rows.count, *x.shape[1:]), x.dtype) for x in rows.leaves]
 
 
 def _padded_like(leaf: Tree, like: Tree) -> Tree:
