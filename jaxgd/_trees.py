@@ -73,6 +73,12 @@ def detached(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
+def copied_on_device(tree: T) -> T:
+    """With copies of its JAX arrays, for a call to overwrite. A call copies NumPy's in any case."""
+    copy = lambda x: jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
+    return jax.tree.map(lambda leaf: copy(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
+
+
 def total(leaves: Leaves, term: Callable[[Any], Any] = lambda leaf: leaf) -> Scalar:
     """The sum of `term` over every element."""
     xp = namespace(leaves)

@@ -17,7 +17,7 @@ from jaxgd._data.processes import refuse_differing, spans_processes
 from jaxgd._data.rows import Resident
 from jaxgd._data.sharded import Sharded
 from jaxgd._staging.meshes import automatic, replicated, sharding_of
-from jaxgd._trees import Leaves, Tree, is_traced
+from jaxgd._trees import Leaves, Tree, copied_on_device, is_traced
 
 _ADOPTED_FROM = 2**22  # bytes
 # Bytes. A copy of less on each device costs little memory, and spares the exchange of rows.
@@ -67,15 +67,11 @@ class Placement:
         return jax.tree.map(self._put, tree)
 
     def copy(self, tree: Tree) -> Tree:
-        """The same, in memory that nobody else holds. A call copies host arrays in any case."""
-        fresh = lambda leaf: jax.device_put(
-            leaf, leaf.sharding if leaf.committed else None, may_alias=False
-        )
+        """The same, in memory that nobody else holds."""
         is_placed = self.device is not None or self.mesh is not None
         if namespace(tree) is np:  # `put` would wait for every process, and only one may be asking
             tree = self.put_back(tree)
-        tree = self.put(tree) if is_placed else tree
-        return jax.tree.map(lambda leaf: fresh(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
+        return copied_on_device(self.put(tree) if is_placed else tree)
 
     def for_user(self, tree: Tree) -> Tree:
         """JAX arrays, where the run happened."""

@@ -13,7 +13,7 @@ from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State
 from jaxgd._methods.contract import Step
 from jaxgd._staging.cache import bound
-from jaxgd._trees import Tree
+from jaxgd._trees import Tree, copied_on_device
 
 T = TypeVar("T")
 
@@ -48,11 +48,15 @@ def mini_batch_steps(problem: Problem, state: State, stop: Scalar) -> steps.Bloc
     if not isinstance(rows, LoaderRows):
         return stepped(steps.hot_batches, problem, state, stop)
     epoch, start, count = int(state.clock.epoch), int(state.clock.batch), problem.batching.steps
+    # Each stack overwrites the state, and the caller's must outlive a loader that fails.
+    state = steps.with_stepping(state, copied_on_device(steps.stepping_of(state)))
     for stack in rows.to_train(epoch, start, int(stop), count):
         clock, filled = state.clock, np.int32(stack.filled)
         jax.block_until_ready(state.sums.skipped)  # reading runs one stack ahead, and no further
-        program = bound(_on_stack, problem.for_steps(stack.shapes))
-        stepping, last = program(_put_back(problem, state), rows.placed(stack), filled)
+        program = bound(_on_stack, problem.for_steps(stack.shapes), donate=True)
+        stepping = steps.stepping_of(_put_back(problem, state))
+        rest = steps.with_stepping(state, jax.tree.map(lambda _: None, stepping))
+        stepping, last = program(stepping, rest, rows.placed(stack), filled)
         clock = clock._replace(step=clock.step + filled, batch=clock.batch + filled)
         state = steps.with_stepping(state, stepping)._replace(clock=clock)
     if stop == count:
@@ -67,8 +71,9 @@ def _on_only_batch(problem: Problem, state: State, stack: PlacedStack) -> tuple[
 
 
 def _on_stack(
-    problem: Problem, state: State, stack: PlacedStack, filled: Scalar
+    problem: Problem, stepping: Tree, rest: State, stack: PlacedStack, filled: Scalar
 ) -> tuple[Tree, steps.Last | None]:
+    state = steps.with_stepping(rest, stepping)
     first, last = state.clock.batch, steps.no_last_step(problem, state)
     state, latest = steps.hot_loop(problem, state, last, stack.leaves, first, first + filled)
     sums = steps.carried_over(state.sums, state.clock.batch % problem.batching.block == 0)
