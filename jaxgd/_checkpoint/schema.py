@@ -102,6 +102,7 @@ _METHODS: dict[type, Table] = {
 }
 # A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
 _OPTIONAL = ("rule", "epoch_start", "last_move", "sums/shortfall", "validation/", "evaluation/")
+_OPTIONAL += ("lbfgs/steps", "lbfgs/changes")  # their number follows the size
 
 
 def state_table(method: Method) -> Table:

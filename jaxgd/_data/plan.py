@@ -91,6 +91,11 @@ def does_algebra_on_host(parameters: int, leaves: int) -> bool:
     return parameters <= 2**15 or leaves > 32
 
 
+def saves_memory(parameters: int) -> bool:
+    """Past this, a full-batch search's working copies of the parameters run to gigabytes."""
+    return parameters > 2**22
+
+
 def unrolling(platform: str, steps: int, step_flops: float) -> int:
     """A GPU loop waits for the host on each trip. Unrolling takes seconds, so it must be earned."""
     return 16 if platform != "cpu" and steps >= 50_000 and step_flops <= 1e8 else 1

@@ -7,13 +7,15 @@ indifferent to the units of each parameter, and it keeps to bounds.
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, row_of, select, with_row
+from jaxgd._data import plan
 from jaxgd._methods.line_search import line_search
 from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.preconditioner import Preconditioner, precondition
 from jaxgd._trees import pytree
 
-_MEMORY = 10
+# Pairs. Three to seven do nearly as well as more (Liu and Nocedal), and each is two long vectors.
+_MEMORY, _SHORT_MEMORY = 10, 5
 _MOST_FAILURES = 2  # one with its memory and one afresh
 _FIRST_REMEASURE = 16  # steps; probing takes 28 products, so it must not come sooner
 _FORGET_UNTIL = 4  # steps; this early, a fresh dense model is better without the pairs
@@ -32,7 +34,8 @@ class LBFGSState(NamedTuple):
 class LBFGS(Monotone):
     def begin(self, landscape: Landscape, x: Array) -> LBFGSState:
         xp, size = landscape.xp, landscape.size
-        zero, memory = xp.int32(0), lambda: xp.zeros((_MEMORY, size), x.dtype)
+        pairs = _SHORT_MEMORY if plan.saves_memory(size) else _MEMORY
+        zero, memory = xp.int32(0), lambda: xp.zeros((pairs, size), x.dtype)
         inverse = xp.zeros((size, size), x.dtype) if landscape.has_dense_sample else None
         return LBFGSState(zero, zero, zero, memory(), memory(), Preconditioner(x, inverse))
 
@@ -67,7 +70,7 @@ def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Ite
         direction = xp.where(outwards, 0, direction)
     new, moved = line_search(landscape, here, region, direction)
 
-    slot = pairs % _MEMORY
+    slot = pairs % len(state.steps)
     return new, state._replace(
         age=select(moved, age + 1, 0),
         pairs=pairs + 1,
@@ -79,12 +82,12 @@ def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Ite
 
 def inverse_hessian_times(state: LBFGSState, vector: Array, free: Array | None) -> Array:
     """The two-loop recursion (Nocedal, 1980), over the parameters that are not pinned."""
-    xp = namespace(vector)
-    stored = xp.minimum(state.pairs, _MEMORY)
+    xp, memory = namespace(vector), len(state.steps)
+    stored = xp.minimum(state.pairs, memory)
     keep = lambda vector: vector if free is None else xp.where(free, vector, 0)
 
     def pair(age: Scalar) -> tuple[Array, Array]:
-        slot = (state.pairs - 1 - age) % _MEMORY
+        slot = (state.pairs - 1 - age) % memory
         return keep(row_of(state.steps, slot)), keep(row_of(state.changes, slot))
 
     def backwards(age: Scalar, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -99,7 +102,7 @@ def inverse_hessian_times(state: LBFGSState, vector: Array, free: Array | None) 
         step, change = pair(age)
         return vector + (alphas[age] - rhos[age] * (change @ vector)) * step
 
-    unknown = xp.zeros(_MEMORY, vector.dtype), xp.zeros(_MEMORY, vector.dtype)
+    unknown = xp.zeros(memory, vector.dtype), xp.zeros(memory, vector.dtype)
     vector, alphas, rhos = fori_loop(0, stored, backwards, (vector, *unknown))
     change = pair(0)[1]
     size = 1 / (rhos[0] * (change @ state.preconditioner.solve(change)))

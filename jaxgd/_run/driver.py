@@ -93,6 +93,13 @@ class Run:
                 raise
             self.state = self._owned = state._replace(clock=clock, status=status)
 
+    def review(self) -> None:
+        if int(self.state.status) < RUNNING:
+            old, self.state = self.state, review(self.problem, self.state)
+            # A review keeps no arrays, but those of a method that it restarts may be shared.
+            is_owned = old is self._owned and self.state.method is old.method
+            self._owned = self.state if is_owned else None
+
     def _copy_of_state(self) -> State:
         stepping = self.state.without_origin()
         if self.problem.steps_on_host or self.problem.settings.reads_loader:
@@ -140,17 +147,12 @@ def drive(run: Run, hooks: Sequence[Hook]) -> None:
     """Where segments end depends on the time, but the numbers do not."""
     length = 1
     run.problem.expect_to_measure(run.state)
-    _review(run)
+    run.review()
     while run.state.status == RUNNING and (step := run.clock.step) < run.end:
         began = time.perf_counter()
         run.advance(min(step + length, run.end, *(hook.next_stop(run) for hook in hooks)))
         fits = int((run.clock.step - step) * _SEGMENT_SECONDS / (time.perf_counter() - began))
         length = run.agreed(max(1, min(fits, length * _FASTEST_GROWTH, 2**30)))
-        _review(run)
+        run.review()
         for hook in hooks:
             hook.after_segment(run)
-
-
-def _review(run: Run) -> None:
-    if int(run.state.status) < RUNNING:
-        run.state = review(run.problem, run.state)

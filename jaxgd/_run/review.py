@@ -17,12 +17,19 @@ def review(problem: Problem, state: State) -> State:
     status = state.status
     with like_xla():
         if problem.tolerance is not None:
-            look = lambda state: _minimum(problem, problem.fetch(state))
+            look = functools.partial(_minimum_in_place, problem)
             state = lockstep.when(status == MAYBE_CONVERGED, look, state)
         if not problem.method.traits.is_monotone:
             look = functools.partial(problem.apply, _divergence)
             state = lockstep.when(status == MAYBE_DIVERGED, look, state)
     return state
+
+
+def _minimum_in_place(problem: Problem, state: State) -> State:
+    """The method's state stays where it is, unless the method starts afresh."""
+    fetched = problem.fetch(state)
+    judged = _minimum(problem, fetched)
+    return judged._replace(method=state.method) if judged.method is fetched.method else judged
 
 
 def _minimum(problem: Problem, state: State) -> State:
@@ -47,9 +54,10 @@ def _postponed(problem: Problem, state: State, condition: Scalar, passes: int) -
 def verdict(problem: Problem, state: State) -> Report:
     trend, is_monotone = state.trend, problem.method.traits.is_monotone
     stuck = _is_level(problem, state) | _is_without_gain(state)
+    resolutions = problem.settings.resolutions
     standard = Standard(
         tol=problem.tolerance,
-        resolutions=list(problem.settings.resolutions),
+        resolutions=list(resolutions if len(set(resolutions)) > 1 else resolutions[:1]),
         start=state.origin.params,
         achieved=abs(trend.first - trend.lowest),
         stuck=stuck,

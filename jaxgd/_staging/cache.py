@@ -33,6 +33,8 @@ class RecentlyUsed(Generic[T]):
 
 # LLVM's optimizer takes nearly half of a compile, and saves a tiny program only microseconds.
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0}
+# These passes keep a value for reuse, which for long vectors doubles a program's working memory.
+_LEAN = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion,cse"}
 
 
 @dataclasses.dataclass
@@ -48,12 +50,18 @@ _programs: RecentlyUsed[_Program] = RecentlyUsed(128)
 class bound(Generic[T]):
     """`function` compiled, with its first arguments given. They are flattened just once.
 
-    With `donate`, a call may overwrite the JAX arrays in its own first argument. `tiny` is for one
-    that is never called under a transformation. Executables are dropped once long unused.
+    With `donate`, a call may overwrite the JAX arrays in its own first argument. `tiny` saves compile
+    time and `lean` memory; they are for one that is never called under a transformation.
+    Executables are dropped once long unused.
     """
 
     def __init__(
-        self, function: Callable[..., T], *fixed: Any, donate: bool = False, tiny: bool = False
+        self,
+        function: Callable[..., T],
+        *fixed: Any,
+        donate: bool = False,
+        tiny: bool = False,
+        lean: bool = False,
     ) -> None:
         self._leaves, structure = jax.tree.flatten(fixed)
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in self._leaves)
@@ -63,11 +71,11 @@ class bound(Generic[T]):
                 return function(*jax.tree.unflatten(structure, leaves), *rest)
 
             program.__name__ = function.__name__
-            options = _UNOPTIMIZED if tiny else None
+            options = _UNOPTIMIZED if tiny else _LEAN if lean else None
             donated = (1,) if donate else ()
             return _Program(jax.jit(program, donate_argnums=donated, compiler_options=options))
 
-        self._program = _programs.get((function, donate, tiny, structure, shapes), make)
+        self._program = _programs.get((function, donate, tiny, lean, structure, shapes), make)
 
     @property
     def is_new(self) -> bool:

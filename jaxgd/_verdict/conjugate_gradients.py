@@ -37,6 +37,7 @@ def conjugate_gradients(
         curvature = unit @ image
         distance = xp.where(curvature > 0, solve.residual_product / length / curvature, 0)
         residual = solve.residual - distance * image
+        del image
         preconditioned = precondition(residual)
         product = residual @ preconditioned
         return Solve(

@@ -49,7 +49,7 @@ class _Probes(NamedTuple):
 
 
 def probe(
-    landscape: Landscape, site: Site, model: Model, valley: Array, ray: Array, moving: Array
+    landscape: Landscape, site: Site, model: Model, valley: Array, vanished: Array, moving: Array
 ) -> Surroundings:
     """`valley` is the softest direction. Of the flat parameters, lines move only `moving`."""
     xp, (x, value, free, extent, margin, noise_margin) = landscape.xp, site
@@ -63,17 +63,23 @@ def probe(
 
     def direction_of(line: Scalar) -> Array:
         pair, random = line >> 1, random_vector(select(line < _PAIRED, 0, line), x)
-        null = xp.where(model.flat, moving * extent * random, 0)
-        null = within_extent(null) + within_extent(model.null_part(random))
         # Only a gradient that may not be the loss's own needs checking along a random line.
         is_doubtful = objective.hides_its_gradient or not objective.is_twice_differentiable
-        across = model.scale * random * (is_doubtful or bool(objective.gradients))
-        curved = xp.where(model.flat, 0, select(pair == _VALLEY, valley, across))
-        inwards = xp.where(model.flat & ~moving, xp.where(x == 0, random, x), 0)
-        chosen = select(pair <= _RANDOM, curved, select(pair == _FLAT, inwards, null))
+        is_doubtful |= bool(objective.gradients)
+
+        def curved() -> Array:
+            across = lambda: model.scale * random * is_doubtful
+            return xp.where(model.flat, 0, cond(pair == _VALLEY, lambda: valley, across))
+
+        def null() -> Array:
+            among_flat = within_extent(xp.where(model.flat, moving * extent * random, 0))
+            return among_flat + within_extent(model.null_part(random))
+
+        inwards = lambda: xp.where(model.flat & ~moving, xp.where(x == 0, random, x), 0)
+        chosen = cond(pair <= _RANDOM, curved, lambda: cond(pair == _FLAT, inwards, null))
         # The ray stops short of the origin, where a loss that ignores scale is not defined.
-        chosen = select(pair == _RAY, 0.9 * ray, within_extent(chosen))
-        return xp.where(free, select(line & 1 == 1, -chosen, chosen), 0)
+        chosen = select(pair == _RAY, 0.9 * xp.where(vanished, 0, x), within_extent(chosen))
+        return xp.where(free, select(line & 1 == 1, -1, 1) * chosen, 0)
 
     def follow(probes: _Probes) -> _Probes:
         line, direction = probes.line, direction_of(probes.line)

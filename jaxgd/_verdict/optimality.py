@@ -5,13 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, cond, like_xla, map_rows, select, while_loop
+from jaxgd._backend import (
+    Array,
+    Scalar,
+    cond,
+    is_staging,
+    like_xla,
+    map_rows,
+    namespace,
+    select,
+    while_loop,
+)
+from jaxgd._data import plan
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
 from jaxgd._objective.random_vectors import random_vector
-from jaxgd._staging.cache import compiled
-from jaxgd._trees import Leaves
+from jaxgd._staging.cache import bound
+from jaxgd._trees import Leaves, is_traced
 from jaxgd._verdict import plateaus, tolerances
 from jaxgd._verdict.gradient_mapping import ProjectedLandscape
 from jaxgd._verdict.line_probes import probe
@@ -22,7 +33,7 @@ class Standard(NamedTuple):
     """How close is close enough. It can relax the verdict only as far as `tolerances.loose`."""
 
     tol: Scalar
-    resolutions: list[Scalar]  # each leaf's machine epsilon, as the loss receives it
+    resolutions: list[Scalar]  # machine epsilons as the loss receives the leaves; or one for all
     start: Leaves  # sets the scale of a parameter that ends near zero
     achieved: Scalar  # how far the loss has fallen from there
     stuck: Scalar  # the loss has not moved for a long time
@@ -53,7 +64,11 @@ class Report(NamedTuple):
 def check(loss: Loss, limits: Limits, point: Leaves, standard: Standard, on_host: bool) -> Report:
     """With `on_host`, `point` is NumPy's; otherwise the whole verdict is one compiled program."""
     with like_xla():
-        return (_check if on_host else compiled(_check))(loss, limits, point, standard)
+        if on_host:
+            return _check(loss, limits, point, standard)
+        arguments = loss, limits, point, standard
+        lean = plan.saves_memory(real_size(point)) and not (is_staging() or is_traced(arguments))
+        return bound(_check, *arguments, lean=lean)()
 
 
 def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Report:
@@ -83,7 +98,7 @@ def _bar(landscape: Landscape, standard: Standard) -> Bar:
     by_leaf = xp.maximum(xp.asarray(standard.resolutions, dtype), landscape.eps)
     return Bar(
         tol=xp.asarray(standard.tol, dtype),
-        resolution=xp.repeat(by_leaf, np.array(sizes)),
+        resolution=by_leaf if len(by_leaf) == 1 else xp.repeat(by_leaf, np.array(sizes)),
         start=landscape.flatten(standard.start),
         achieved=xp.asarray(standard.achieved, dtype),
         stuck=standard.stuck,
@@ -112,19 +127,14 @@ def _examine(
     landscape: Landscape, x: Array, bar: Bar, pinned: Array, seeks_lower: Scalar
 ) -> Report:
     xp, view = landscape.xp, local_view(landscape, x, bar, pinned)
-    softest = view.model.scale * view.softest
-    in_valley = xp.abs(softest) / view.site.extent
-    growth = xp.where((bar.start != 0) & (in_valley > in_valley.max() / 4), abs(x / bar.start), 0)
-    has_run_away = growth.max() > tolerances.RUNAWAY_GROWTH
-    culprit = select(has_run_away, growth.argmax(), in_valley.argmax()).astype(xp.int32)
-
+    culprit, has_run_away = _most_in_doubt(view, bar.start)
     doubt = xp.int32(Doubt.NONE)
     doubt = select(view.is_stationary & xp.isfinite(view.site.value), doubt, Doubt.SLOPE)
     doubt = select(view.is_saddle & view.is_stationary, Doubt.SADDLE, doubt)
     doubt = select(view.is_resolved, doubt, Doubt.UNRESOLVED)
     report = Report(xp.asarray(doubt, xp.int32), culprit, xp.bool_(False), landscape.like)
     # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
-    look = lambda: _look_around(landscape, view, softest, bar.start, report)
+    look = lambda: _look_around(landscape, view, bar.start, report)
     report = cond(report.is_minimum | seeks_lower, look, lambda: report)
     runaway = (
         has_run_away & ~report.is_minimum & (report.doubt != Doubt.FLAT) & view.model.has_valley
@@ -132,13 +142,19 @@ def _examine(
     return report._replace(doubt=xp.where(runaway, np.int32(Doubt.RUNAWAY), report.doubt))
 
 
-def _look_around(
-    landscape: Landscape, view: LocalView, softest: Array, start: Array, report: Report
-) -> Report:
+def _most_in_doubt(view: LocalView, start: Array) -> tuple[Scalar, Scalar]:
+    """A parameter that moves along the softest valley, and whether it has run away."""
+    xp, in_valley = namespace(start), abs(view.softest) / view.site.extent
+    growth = xp.where((start != 0) & (in_valley > in_valley.max() / 4), abs(view.site.x / start), 0)
+    has_run_away = growth.max() > tolerances.RUNAWAY_GROWTH
+    return select(has_run_away, growth.argmax(), in_valley.argmax()).astype(xp.int32), has_run_away
+
+
+def _look_around(landscape: Landscape, view: LocalView, start: Array, report: Report) -> Report:
     xp, site, flat = landscape.xp, view.site, view.model.flat & view.site.free
     awake = plateaus.waking(landscape, site, flat)
     dormant = flat & ~awake
-    lines = probe(landscape, site, view.model, softest, view.ray, awake)
+    lines = probe(landscape, site, view.model, view.softest, view.vanished, awake)
     # A curvature too slight to show over the parameter's whole extent may be that of a far tail.
     faint = site.free & ~flat & ((site.extent / view.model.scale) ** 2 <= site.margin)
     suspects = select(dormant.any(), dormant, faint)

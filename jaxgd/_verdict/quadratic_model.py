@@ -29,7 +29,7 @@ class Prediction(NamedTuple):
 class Model(NamedTuple):
     scale: Array  # a move of this size has a curvature near one
     flat: Array  # parameters with no curvature at all
-    # (slope, a gain small enough, a gain too large) -> what the model predicts
+    # (slope times scale, a gain small enough, a gain too large) -> what the model predicts
     predict: Callable[[Array, Scalar, Scalar], Prediction]
     # (vector) -> its part along the directions, flat parameters aside, that have no curvature
     null_part: Callable[[Array], Array]
@@ -61,7 +61,7 @@ def _dense_model(landscape: Landscape, x: Array, value: Scalar, region: Region) 
     clear = curvatures > CLEAR_CURVATURE * eigen.rounding(eps)
 
     def predict(slope: Array, enough: Scalar, too_much: Scalar) -> Prediction:
-        slopes = (scale * slope) @ basis
+        slopes = slope @ basis
         gains = slopes**2 / (2 * xp.maximum(abs(curvatures), eps**2))
         gains = xp.where(eigen.redundant(slopes, value, eps), 0, gains)
         softest = basis[:, -1], curvatures[-1]
@@ -108,15 +108,15 @@ def _softest_inwards(eigen: Eigen, x: Array, region: Region) -> tuple[Array, Sca
 
 def _iterative_model(landscape: Landscape, x: Array, value: Scalar, region: Region) -> Model:
     xp, preconditioner = landscape.xp, precondition(landscape, x, value, region.slope, region.free)
-    scale = xp.where(region.free, preconditioner.scale, 0)
+    scale, free = preconditioner.scale, region.free
     shift = CLEAR_CURVATURE * landscape.eps  # makes a singular Hessian positive definite
-    times = lambda vector: scale * landscape.hessian_times(x, scale * vector, preconditioner.scale)
-    random = xp.where(region.free, random_vector(1, x), 0)
-    flat = region.free & (times(random) == 0)
 
-    def solved(vector: Array, done: Callable[[Solve], Scalar]) -> Solve:
-        shifted = lambda vector: times(vector) + shift * vector
-        return conjugate_gradients(shifted, preconditioner.solve_scaled, vector, done)
+    def times(vector: Array) -> Array:
+        image = landscape.hessian_times(x, xp.where(free, scale, 0) * vector, scale)
+        return xp.where(free, scale, 0) * image
+
+    random = lambda among: xp.where(among, random_vector(1, x), 0)
+    flat = free & (times(random(free)) == 0)
 
     def unseen(solve: Solve) -> Scalar:
         """The most that conjugate gradients can have missed so far."""
@@ -128,25 +128,31 @@ def _iterative_model(landscape: Landscape, x: Array, value: Scalar, region: Regi
         return xp.minimum(bound, solve.residual_product / (2 * share))
 
     def predict(slope: Array, enough: Scalar, too_much: Scalar) -> Prediction:
+        def solved(vector: Array, done: Callable[[Solve], Scalar]) -> Solve:
+            shifted = lambda vector: times(vector) + shift * vector
+            return conjugate_gradients(shifted, preconditioner.solve_scaled, vector, done)
+
         def is_decided(solve: Solve) -> Scalar:
             rest = unseen(solve)
             return (
                 (solve.gain + rest <= enough) | (solve.gain > too_much) | (rest <= solve.gain / 10)
             )
 
-        solve = solved(scale * slope, is_decided)
-        gain = solve.gain + unseen(solve)
+        solve = solved(slope, is_decided)
+        gain, clear_gain = solve.gain + unseen(solve), solve.gain
+        softest = solve.softest, solve.least_curvature
 
         # The gradient may have no part along a way down, as at a saddle; a random vector has.
         def is_explored(search: Solve) -> Scalar:
             return (search.residual @ search.residual <= _EXPLORED**2) | (gain > too_much)
 
-        search = solved(xp.where(flat, 0, random), is_explored)
-        softer = select(search.least_curvature < solve.least_curvature, search, solve)
+        del solve
+        search = solved(random(free & ~flat), is_explored)
+        softest = select(
+            search.least_curvature < softest[1], (search.softest, search.least_curvature), softest
+        )
         # It ends early at a curvature that is not positive, which the probes then follow.
         is_complete = is_explored(search) | (search.least_curvature <= 0)
-        return Prediction(gain, solve.gain, softer.softest, softer.least_curvature, is_complete)
+        return Prediction(gain, clear_gain, *softest, is_complete)
 
-    return Model(
-        preconditioner.scale, flat, predict, xp.zeros_like, xp.bool_(False), xp.bool_(False)
-    )
+    return Model(scale, flat, predict, xp.zeros_like, xp.bool_(False), xp.bool_(False))

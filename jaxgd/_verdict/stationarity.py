@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, fori_loop, select
+from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, select
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.random_vectors import random_signs
@@ -25,75 +25,119 @@ class Bar(NamedTuple):
 class LocalView(NamedTuple):
     site: Site
     model: Model
-    softest: Array  # in the model's units
-    ray: Array  # from the origin, but for the parameters that are taken to be zero
+    softest: Array
+    vanished: Array  # the parameters that are taken to be zero
     is_stationary: Scalar
     is_saddle: Scalar
     is_resolved: Scalar
 
 
+class _Allowance(NamedTuple):
+    """What the model may predict of a point that passes."""
+
+    negligible: Scalar  # gain
+    tolerable: Scalar  # the same, or more for a stuck run
+    nearby: Scalar  # the gain of a Newton step that counts as none
+    noise: Scalar  # of the loss
+    is_quiet: Scalar  # the whole slope is within its own noise
+    each_is_close: Scalar
+    vanished: Array
+
+
 def local_view(landscape: Landscape, x: Array, bar: Bar, pinned: Array) -> LocalView:
-    xp, eps, stuck = landscape.xp, landscape.eps, bar.stuck
-    tight = tolerances.tight(bar.resolution, bar.tol)
-    loose = tolerances.loose(tight, eps)
+    # The work is split up so that few long vectors are held during the model's solves.
+    xp, eps = landscape.xp, landscape.eps
     value, gradient = landscape.value_and_gradient(x)
     region = landscape.region(x, gradient)
     region = region._replace(slope=xp.where(pinned, 0, region.slope), free=region.free & ~pinned)
     model = quadratic_model(landscape, x, value, region)
-    scale, curved = model.scale, region.free & ~model.flat
-    u = xp.where(curved, x / scale, 0)
-    # An absolute size only ever adds a condition, so units cannot make it lie.
-    # A parameter that has kept the size it was given needs none, and on a tail one would be vast.
-    has_size = (bar.start != 0) & (2 * xp.abs(x) >= xp.abs(bar.start))
-    absolute = loose * xp.where(has_size, abs(x), xp.maximum(abs(x), 1))
-
-    reach = scale * xp.max(xp.where(curved, xp.abs(bar.start) / scale, 0))
-    vanishing = abs(x) <= select(bar.exhausted, loose * reach, tight * xp.minimum(reach, 1))
-    vanished = _stationary_at_zero(landscape, x, region, curved & vanishing)
-    slope = xp.where(vanished, 0, region.slope)
-
-    nudge = xp.minimum(4 * eps * scale * xp.sqrt(abs(value)), absolute)
-    nudge = xp.where(curved, 4 * bar.resolution * xp.abs(x) + nudge, 0)
-    noise = _rounding_noise(landscape, x, value, gradient, nudge)
-    negligible = tolerances.negligible_gain(noise.value, value, eps, tight, u)
-    when_stuck = tolerances.stuck_gain(bar.achieved, eps, loose, u)
-    tolerable = select(stuck, xp.maximum(negligible, when_stuck), negligible)
-    nearby = ((select(stuck, loose, tolerances.near(tight, eps)) * u) ** 2).sum()
-    prediction = model.predict(slope, xp.minimum(negligible, nearby), tolerable)
-
+    allowed = _allowance(landscape, x, value, gradient, region, model, bar)
+    negligible, tolerable, vanished = allowed.negligible, allowed.tolerable, allowed.vanished
+    free, slope = region.free, xp.where(vanished, 0, model.scale * region.slope)
+    del gradient, region
+    prediction = model.predict(slope, xp.minimum(negligible, allowed.nearby), tolerable)
     # A constant added to the loss makes any gain negligible, so the parameters must be close too.
-    quiet = abs(slope) <= tolerances.NOISE_FACTOR * noise.gradient
-    each_is_close = xp.where(
-        model.flat, slope == 0, quiet | (abs(scale * slope) * scale <= absolute)
-    )
-    is_close = ((prediction.clear_gain <= nearby) | quiet.all()) & each_is_close.all()
+    is_close = (prediction.clear_gain <= allowed.nearby) | allowed.is_quiet
+    is_close &= allowed.each_is_close
 
     # A valley too narrow for the precision may go on, far past what is predicted.
     faint = prediction.gain - prediction.clear_gain
     drowned = tolerances.is_drowned(prediction.least_curvature, negligible, value, eps)
-    resolved = (faint <= tolerances.faint_gain(value, eps, stuck)) & (~drowned | vanished.any())
-    u_at_start = xp.where(curved, bar.start / scale, 0)
-    cancels = tolerances.is_cancelling(u, u_at_start, abs(value) + bar.achieved)
+    resolved = faint <= tolerances.faint_gain(value, eps, bar.stuck)
+    resolved &= ~drowned | vanished.any()
+    u = _in_units(x, model, free)
+    fall = abs(value) + bar.achieved
+    cancels = tolerances.is_cancelling(u, _in_units(bar.start, model, free), fall)
     resolved |= tolerances.is_zero_loss(value, negligible) & ~cancels
-    noisy = tolerances.is_noisy(noise.value, value, bar.achieved, bar.resolution, u)
+    noisy = tolerances.is_noisy(allowed.noise, value, bar.achieved, bar.resolution, u)
 
     seen = xp.maximum(abs(x), abs(bar.start))
     site = Site(
         x,
         value,
-        region.free,
-        extent=xp.where(seen > 0, seen, xp.maximum(1, scale * xp.linalg.norm(u))),
+        free,
+        extent=xp.where(seen > 0, seen, xp.maximum(1, model.scale * xp.linalg.norm(u))),
         margin=tolerances.margin(tolerable, value, eps, xp.where(vanished, u, 0)),
-        noise_margin=tolerances.margin(noise.value, value, eps, xp.where(vanished, u, 0)),
+        noise_margin=tolerances.margin(allowed.noise, value, eps, xp.where(vanished, u, 0)),
     )
+    loose = tolerances.loose(tolerances.tight(bar.resolution, bar.tol), eps)
     return LocalView(
         site,
         model,
-        prediction.softest,
-        ray=xp.where(vanished, 0, x),
+        model.scale * prediction.softest,
+        vanished,
         is_stationary=(prediction.gain <= tolerable) & is_close,
         is_saddle=~(prediction.least_curvature > tolerances.negative_curvature(loose)),
         is_resolved=resolved & prediction.is_complete & ~noisy,
+    )
+
+
+def _in_units(point: Array, model: Model, free: Array) -> Array:
+    """Those of the curvature; zero for a parameter that has none."""
+    return namespace(point).where(free & ~model.flat, point / model.scale, 0)
+
+
+def _allowance(
+    landscape: Landscape,
+    x: Array,
+    value: Scalar,
+    gradient: Array,
+    region: Region,
+    model: Model,
+    bar: Bar,
+) -> _Allowance:
+    xp, eps, stuck = landscape.xp, landscape.eps, bar.stuck
+    tight = tolerances.tight(bar.resolution, bar.tol)
+    loose = tolerances.loose(tight, eps)
+    scale, curved = model.scale, region.free & ~model.flat
+    # An absolute size only ever adds a condition, so units cannot make it lie.
+    # A parameter that has kept the size it was given needs none, and on a tail one would be vast.
+    has_size = (bar.start != 0) & (2 * xp.abs(x) >= xp.abs(bar.start))
+    absolute = lambda: loose * xp.where(has_size, abs(x), xp.maximum(abs(x), 1))
+
+    def vanishing() -> Array:
+        reach = scale * xp.max(abs(_in_units(bar.start, model, region.free)))
+        return abs(x) <= select(bar.exhausted, loose * reach, tight * xp.minimum(reach, 1))
+
+    vanished = _stationary_at_zero(landscape, x, region, curved & vanishing())
+    nudge = xp.minimum(4 * eps * scale * xp.sqrt(abs(value)), absolute())
+    nudge = xp.where(curved, 4 * bar.resolution * xp.abs(x) + nudge, 0)
+    noise = _rounding_noise(landscape, x, value, gradient, nudge)
+
+    slope = xp.where(vanished, 0, abs(region.slope))
+    quiet = slope <= tolerances.NOISE_FACTOR * noise.gradient
+    is_close = xp.where(model.flat, slope == 0, quiet | (scale * slope * scale <= absolute()))
+    u = _in_units(x, model, region.free)
+    negligible = tolerances.negligible_gain(noise.value, value, eps, tight, u)
+    when_stuck = tolerances.stuck_gain(bar.achieved, eps, loose, u)
+    return _Allowance(
+        negligible,
+        tolerable=select(stuck, xp.maximum(negligible, when_stuck), negligible),
+        nearby=((select(stuck, loose, tolerances.near(tight, eps)) * u) ** 2).sum(),
+        noise=noise.value,
+        is_quiet=quiet.all(),
+        each_is_close=is_close.all(),
+        vanished=vanished,
     )
 
 
@@ -118,8 +162,8 @@ def _rounding_noise(
     finite = lambda change: xp.where(xp.isfinite(change), abs(change), 0)
 
     def sample(number: Scalar, noise: _Noise) -> _Noise:
-        move = nudge * random_signs(number >> 1, x)
-        point = xp.clip(x + select(number & 1 == 0, move, -move), region.lower, region.upper)
+        point = x + nudge * random_signs(number >> 1, x) * select(number & 1 == 0, 1, -1)
+        point = xp.clip(point, region.lower, region.upper)
         new_value, new_gradient = landscape.value_and_gradient(point)
         return _Noise(
             xp.maximum(noise.value, finite(new_value - value)),
