@@ -101,6 +101,7 @@ _METHODS: dict[type, Table] = {
     },
 }
 # A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
+_OPTIONAL: tuple[str, ...]
 _OPTIONAL = ("rule", "epoch_start", "last_move", "sums/shortfall", "validation/", "evaluation/")
 _OPTIONAL += ("lbfgs/steps", "lbfgs/changes")  # their number follows the size
 

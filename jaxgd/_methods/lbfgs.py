@@ -15,7 +15,7 @@ from jaxgd._objective.preconditioner import Preconditioner, precondition
 from jaxgd._trees import pytree
 
 # Pairs. Three to seven do nearly as well as more (Liu and Nocedal), and each is two long vectors.
-_MEMORY, _SHORT_MEMORY = 10, 5
+_MEMORY, _SHORT_MEMORY = 10, 4
 _MOST_FAILURES = 2  # one with its memory and one afresh
 _FIRST_REMEASURE = 16  # steps; probing takes 28 products, so it must not come sooner
 _FORGET_UNTIL = 4  # steps; this early, a fresh dense model is better without the pairs

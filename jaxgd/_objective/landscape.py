@@ -90,7 +90,9 @@ class Landscape:
 
     def region(self, x: Array, gradient: Array) -> Region:
         if self._box is not None:
-            return region(x, gradient, *self._box)
+            found, (lower, upper, _) = region(x, gradient, *self._box), self._box
+            # Only a penalty narrows the bounds, so without one these need not be held twice.
+            return found if self.limits.l1 else found._replace(lower=lower, upper=upper)
         unbounded = self.dtype.type(np.inf)
         return Region(gradient, self.xp.ones(x.shape, bool), -unbounded, unbounded)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, fori_loop
+from jaxgd._backend import Array, Scalar, cond, fori_loop, select
 from jaxgd._objective.curvature import equilibrated_eigen, scale_without_curvature
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.random_vectors import random_signs
@@ -50,21 +50,22 @@ def precondition(
 def _equilibrate_by_probing(landscape: Landscape, x: Array) -> tuple[Array, Array]:
     """Brings each row's norm near one by products with random signs (Bradley and Murray, 2011)."""
     xp = landscape.xp
-    place = xp.arange(len(x), dtype=xp.int32) & 3
+    place = (xp.arange(len(x), dtype=xp.int32) & 3).astype(xp.int8)
 
     def improve(number: Scalar, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         scale, flat = carry
-        signed = scale * random_signs(number, x)
+        is_positive = random_signs(number, x) > 0
+        units = select(number > 0, scale, xp.zeros(x.shape, x.dtype))
 
         def add_probe(probe: Scalar, norms: Array) -> Array:
             # Hadamard rows: orthogonal over four neighbours, so a narrow band is measured exactly.
-            vector = xp.where(xp.bitwise_count(place & probe) == 1, -signed, signed)
-            return xp.hypot(
-                norms,
-                scale * landscape.hessian_times(x, vector, xp.where(number > 0, scale, 0)) / 2,
+            is_turned = xp.bitwise_count(place & probe.astype(xp.int8)) == 1
+            image = landscape.hessian_times(
+                x, xp.where(is_turned == is_positive, -scale, scale), units
             )
+            return xp.hypot(norms, scale * image / 2)
 
-        norms = fori_loop(0, 4, add_probe, xp.zeros_like(x))
+        norms = fori_loop(0, 4, add_probe, xp.zeros(x.shape, x.dtype))
         seen = (norms > 0) & xp.isfinite(norms)
         # Whole corrections find the order of magnitude; partial ones then average out the noise.
         power = -0.5 / xp.maximum(number - _ROUGH_ROUNDS + 2, 1).astype(x.dtype)

@@ -26,10 +26,12 @@ def review(problem: Problem, state: State) -> State:
 
 
 def _minimum_in_place(problem: Problem, state: State) -> State:
-    """The method's state stays where it is, unless the method starts afresh."""
+    """The long arrays stay where they are, unless the method starts afresh."""
     fetched = problem.fetch(state)
     judged = _minimum(problem, fetched)
-    return judged._replace(method=state.method) if judged.method is fetched.method else judged
+    if judged.method is not fetched.method:
+        return judged
+    return state._replace(status=judged.status, trend=judged.trend)
 
 
 def _minimum(problem: Problem, state: State) -> State:

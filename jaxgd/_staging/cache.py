@@ -50,8 +50,8 @@ _programs: RecentlyUsed[_Program] = RecentlyUsed(128)
 class bound(Generic[T]):
     """`function` compiled, with its first arguments given. They are flattened just once.
 
-    With `donate`, a call may overwrite the JAX arrays in its own first argument. `tiny` saves compile
-    time and `lean` memory; they are for one that is never called under a transformation.
+    With `donate`, a call may overwrite the JAX arrays in its own first argument. `tiny` saves
+    compile time and `lean` memory; they are for one that is never called under a transformation.
     Executables are dropped once long unused.
     """
 

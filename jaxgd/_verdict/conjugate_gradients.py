@@ -55,6 +55,6 @@ def conjugate_gradients(
         return can_go_on & (solve.products < _MOST_PRODUCTS) & ~done(solve)
 
     direction, zero = precondition(vector), xp.zeros((), vector.dtype)
-    softest = xp.zeros_like(vector)
+    softest = xp.zeros(vector.shape, vector.dtype)
     start = Solve(xp.int32(0), vector, direction, vector @ direction, zero, softest, zero + xp.inf)
     return while_loop(unfinished, iterate, start)

@@ -49,7 +49,8 @@ def local_view(landscape: Landscape, x: Array, bar: Bar, pinned: Array) -> Local
     xp, eps = landscape.xp, landscape.eps
     value, gradient = landscape.value_and_gradient(x)
     region = landscape.region(x, gradient)
-    region = region._replace(slope=xp.where(pinned, 0, region.slope), free=region.free & ~pinned)
+    slope = select(pinned.any(), xp.where(pinned, 0, region.slope), region.slope)
+    region = region._replace(slope=slope, free=region.free & ~pinned)
     model = quadratic_model(landscape, x, value, region)
     allowed = _allowance(landscape, x, value, gradient, region, model, bar)
     negligible, tolerable, vanished = allowed.negligible, allowed.tolerable, allowed.vanished
@@ -122,7 +123,8 @@ def _allowance(
     vanished = _stationary_at_zero(landscape, x, region, curved & vanishing())
     nudge = xp.minimum(4 * eps * scale * xp.sqrt(abs(value)), absolute())
     nudge = xp.where(curved, 4 * bar.resolution * xp.abs(x) + nudge, 0)
-    noise = _rounding_noise(landscape, x, value, gradient, nudge)
+    noise = _rounding_noise(landscape, x, value, gradient, region, nudge)
+    del nudge
 
     slope = xp.where(vanished, 0, abs(region.slope))
     quiet = slope <= tolerances.NOISE_FACTOR * noise.gradient
@@ -155,19 +157,19 @@ class _Noise(NamedTuple):
 
 
 def _rounding_noise(
-    landscape: Landscape, x: Array, value: Scalar, gradient: Array, nudge: Array
+    landscape: Landscape, x: Array, value: Scalar, gradient: Array, region: Region, nudge: Array
 ) -> _Noise:
     """How much the loss and gradient change over four moves too small to matter."""
-    xp, region = landscape.xp, landscape.region(x, gradient)
-    finite = lambda change: xp.where(xp.isfinite(change), abs(change), 0)
+    xp = landscape.xp
+    larger = lambda old, new: xp.where(xp.isfinite(new) & (new > old), new, old)
+
+    def nudged(number: Scalar) -> Array:
+        sign = select(number & 1 == 0, 1, -1)
+        return xp.clip(random_signs(number >> 1, x) * nudge * sign + x, region.lower, region.upper)
 
     def sample(number: Scalar, noise: _Noise) -> _Noise:
-        point = x + nudge * random_signs(number >> 1, x) * select(number & 1 == 0, 1, -1)
-        point = xp.clip(point, region.lower, region.upper)
-        new_value, new_gradient = landscape.value_and_gradient(point)
-        return _Noise(
-            xp.maximum(noise.value, finite(new_value - value)),
-            xp.maximum(noise.gradient, finite(new_gradient - gradient)),
-        )
+        new_value, change = landscape.value_and_gradient(nudged(number))
+        change = xp.abs(change - gradient)
+        return _Noise(larger(noise.value, abs(new_value - value)), larger(noise.gradient, change))
 
-    return fori_loop(0, 4, sample, _Noise(xp.zeros_like(value), xp.zeros_like(x)))
+    return fori_loop(0, 4, sample, _Noise(xp.zeros_like(value), xp.zeros(x.shape, x.dtype)))
