@@ -1,14 +1,16 @@
 """How much lower the local quadratic model says the loss could go: half the Newton decrement."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace, select, while_loop
+from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, select, while_loop
 from jaxgd._objective.curvature import Eigen, decompose
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.preconditioner import precondition
 from jaxgd._objective.random_vectors import random_vector
+from jaxgd._verdict import corners
 from jaxgd._verdict.conjugate_gradients import Solve, conjugate_gradients
 from jaxgd._verdict.tolerances import CLEAR_CURVATURE
 
@@ -90,16 +92,9 @@ def _dense_model(landscape: Landscape, x: Array, value: Scalar, region: Region) 
 
 
 def _softest_inwards(eigen: Eigen, x: Array, region: Region) -> tuple[Array, Scalar]:
-    """The softest direction and a floor on the curvature, over the moves that bounds allow.
-
-    Between two parameters that sit on bounds, a coupling that raises the loss as both move inwards
-    can be dropped: a semidefinite matrix plus a nonnegative one is copositive (Diananda, 1962).
-    """
-    xp = namespace(x)
-    inwards = xp.where(x <= region.lower, 1, xp.where(x >= region.upper, -1, 0)).astype(x.dtype)
+    """The softest direction and a floor on the curvature, over the moves that bounds allow."""
     hessian = (eigen.basis * eigen.curvatures[None]) @ eigen.basis.T
-    helps = (inwards[:, None] * hessian * inwards[None] > 0) & ~xp.eye(len(x), dtype=bool)
-    curvatures, basis = eigh(xp.where(helps, 0, hessian))
+    curvatures, basis = eigh(hessian - corners.helpful(hessian, corners.inwards(x, region)))
     softest = basis[:, 0], curvatures[0]
     return select(
         softest[1] > eigen.curvatures[-1], softest, (eigen.basis[:, -1], eigen.curvatures[-1])
@@ -117,42 +112,67 @@ def _iterative_model(landscape: Landscape, x: Array, value: Scalar, region: Regi
 
     random = lambda among: xp.where(among, random_vector(1, x), 0)
     flat = free & (times(random(free)) == 0)
+    inwards = corners.inwards(x, region) * (free & ~flat)
 
     def unseen(solve: Solve) -> Scalar:
         """The most that conjugate gradients can have missed so far."""
-        bound = solve.residual @ solve.residual / (2 * shift)
+        return solve.residual @ solve.residual / (2 * shift)
+
+    def unseen_by_sample(solve: Solve) -> Scalar:
         if preconditioner.inverse is None:
-            return bound
+            return unseen(solve)
         # The sample's own rows give the whole at least their share of its curvature.
         share = (landscape.sample_rows or 1) / landscape.loss.rows.count
-        return xp.minimum(bound, solve.residual_product / (2 * share))
+        return xp.minimum(unseen(solve), solve.residual_product / (2 * share))
 
     def predict(slope: Array, enough: Scalar, too_much: Scalar) -> Prediction:
-        def solved(vector: Array, done: Callable[[Solve], Scalar]) -> Solve:
+        def predicted(times: Callable[[Array], Array], is_whole: Scalar) -> Prediction:
+            """`is_whole`: `times` multiplies by the Hessian itself."""
             shifted = lambda vector: times(vector) + shift * vector
-            return conjugate_gradients(shifted, preconditioner.solve_scaled, vector, done)
+            solved = functools.partial(conjugate_gradients, shifted, preconditioner.solve_scaled)
+            rest_of = lambda solve: select(is_whole, unseen_by_sample(solve), unseen(solve))
 
-        def is_decided(solve: Solve) -> Scalar:
-            rest = unseen(solve)
-            return (
-                (solve.gain + rest <= enough) | (solve.gain > too_much) | (rest <= solve.gain / 10)
+            def is_decided(solve: Solve) -> Scalar:
+                gain, rest = solve.gain, rest_of(solve)
+                return (gain + rest <= enough) | (gain > too_much) | (rest <= gain / 10)
+
+            solve = solved(slope, is_decided)
+            gain = solve.gain + rest_of(solve)
+            found = Prediction(gain, solve.gain, solve.softest, solve.least_curvature, False)
+            del solve
+
+            # The gradient may have no part along a way down, as at a saddle; a random vector has.
+            def is_explored(search: Solve) -> Scalar:
+                return (search.residual @ search.residual <= _EXPLORED**2) | (gain > too_much)
+
+            search = solved(random(free & ~flat), is_explored)
+            # It ends early at a curvature that is not positive, which the probes then follow.
+            is_complete = is_explored(search) | (search.least_curvature <= 0)
+            found = found._replace(is_complete=is_complete)
+            softer = found._replace(softest=search.softest, least_curvature=search.least_curvature)
+            return select(softer.least_curvature < found.least_curvature, softer, found)
+
+        if not landscape.limits.is_box:
+            return predicted(times, True)
+
+        def attempt(carry: tuple[Scalar, Prediction]) -> tuple[Scalar, Prediction]:
+            """First with the whole Hessian, and then, if that curves down, as the bounds allow."""
+            rounds, first = carry
+            signs = inwards * (rounds > 0)
+            dropped = corners.helpful_product(
+                times, signs, xp.abs(first.softest), landscape.eps**0.5
             )
+            found = predicted(lambda vector: times(vector) - dropped(vector), rounds == 0)
+            is_better = (rounds == 0) | (found.least_curvature > 0)
+            return rounds + 1, select(is_better, found, first)
 
-        solve = solved(slope, is_decided)
-        gain, clear_gain = solve.gain + unseen(solve), solve.gain
-        softest = solve.softest, solve.least_curvature
+        def unfinished(carry: tuple[Scalar, Prediction]) -> Scalar:
+            rounds, first = carry
+            is_cornered = (first.least_curvature <= 0) & ((inwards != 0).sum() > 1)
+            return (rounds == 0) | ((rounds == 1) & is_cornered & (first.clear_gain <= too_much))
 
-        # The gradient may have no part along a way down, as at a saddle; a random vector has.
-        def is_explored(search: Solve) -> Scalar:
-            return (search.residual @ search.residual <= _EXPLORED**2) | (gain > too_much)
-
-        del solve
-        search = solved(random(free & ~flat), is_explored)
-        softest = select(
-            search.least_curvature < softest[1], (search.softest, search.least_curvature), softest
-        )
-        # It ends early at a curvature that is not positive, which the probes then follow.
-        is_complete = is_explored(search) | (search.least_curvature <= 0)
-        return Prediction(gain, clear_gain, *softest, is_complete)
+        zero = xp.zeros((), x.dtype)
+        unknown = Prediction(zero, zero, xp.zeros_like(x), zero, xp.bool_(False))
+        return while_loop(unfinished, attempt, (xp.int32(0), unknown))[1]
 
     return Model(scale, flat, predict, xp.zeros_like, xp.bool_(False), xp.bool_(False))
