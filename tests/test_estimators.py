@@ -51,6 +51,7 @@ def test_the_tutorial_classification_with_text_labels(tutorial):
 def test_certified_coefficients(reference, name):
     problem, intercept = nist.linear(name), not name.startswith("NoInt")
     model = GDRegressor(fit_intercept=intercept).fit(problem.x[:, intercept:], problem.y)
+    # Filip's scaled Hessian has a condition of 1e19, and some orders of its rows err past 1e-5.
     assert_allclose(
         [*[model.intercept_] * intercept, *model.coef_],
         problem.certified,
