@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import jaxgd
 from benchmarks.problems import known_kinds
 from jaxgd import Constraints, Extras, Status, minimize
+from jaxgd._data import plan
 from tests.common import DATA, START, q, squared
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
@@ -80,6 +81,77 @@ def test_a_corner_of_the_bounds(coupling, is_minimum, sign):
     bounds = Constraints(lower=[0, min(sign, 0)], upper=[1, max(sign, 0)])
     result = minimize(loss, np.zeros(2), constraints=bounds, learning_rate=0.1, epochs=20)
     assert result.converged == is_minimum
+
+
+@pytest.mark.parametrize("on_bounds", [4, 300, 1500])
+def test_a_corner_of_the_bounds_among_many_parameters(on_bounds):
+    """Over positive moves, 5ab only adds to a bowl, whereas a² + b² - 5ab falls where a = b."""
+    size = max(on_bounds, 300)
+    centre = np.where(np.arange(size) < size - on_bounds, 1.0, 0)
+    signs = np.resize([1.0, -1, -1], size)
+    bounds = Constraints(lower=np.minimum(9 * signs, 0), upper=np.maximum(9 * signs, 0))
+
+    def loss(p, couplings):
+        error = signs * p - centre
+        return error @ error + couplings @ (error[-4::2] * error[-3::2]) + 2
+
+    run = lambda *couplings, **options: minimize(
+        loss, signs * centre, np.array(couplings, float), constraints=bounds, **options
+    )
+    assert run(5, 5).converged
+    assert not run(5, -5, learning_rate=0.1, epochs=20).converged
+
+
+def test_a_compiled_verdict_confirms_a_corner_in_which_every_pair_is_coupled(monkeypatch):
+    monkeypatch.setattr(plan, "does_algebra_on_host", lambda *_: False)
+
+    def converged(coupling):
+        loss = lambda p: p @ p + coupling * (p.sum() ** 2 - p @ p) + 2
+        options = {"constraints": Constraints(lower=0), "learning_rate": 0.1, "epochs": 20}
+        return minimize(loss, np.zeros(300), **options).converged
+
+    assert converged(3.0) and not converged(-0.01)
+
+
+def test_a_corner_that_is_level_to_second_order_is_not_confirmed():
+    loss = lambda p: q(p[2:]) + p[0] * p[1] - p[0] ** 4 + 2
+    options = {"constraints": Constraints(lower=0), "learning_rate": 0.1, "epochs": 20}
+    assert not minimize(loss, np.r_[0, 0, np.full(298, 3.0)], **options).converged
+
+
+def test_a_zero_product_in_large_units_beside_a_large_loss():
+    claimed, is_minimum = known_kinds.trial("zero product", 25, "custom_vjp", 9, True)
+    assert is_minimum or not claimed
+
+
+@pytest.mark.parametrize("size", [4, 300])
+@pytest.mark.parametrize("bounds", [None, Constraints(lower=0)])
+def test_a_zero_product_is_seen_in_any_units_beside_a_flat_minimum(size, bounds):
+    def loss(p, units):
+        a, b, c = p[:3] / units
+        return q(p[3:]) + ((a * b) ** 2 - 1) ** 2 + c**4 + 100
+
+    start = np.r_[0, 0, 0, np.full(size - 3, 3.0)]
+    for units in [1e4, 1e4, 1], [1e9, 1e3, 1e-3], [1e-6, 1e-9, 1e4], [1, 1, 1e-6]:
+        options = {"constraints": bounds, "learning_rate": 0.1, "epochs": 20}
+        assert not minimize(loss, start, np.array(units), **options).converged, units
+
+
+@pytest.mark.parametrize("bounds", [None, Constraints(lower=0)])
+@pytest.mark.parametrize(
+    "factors", [jnp.positive, jnp.square, lambda z: jnp.r_[jnp.tanh(z[:2]), z[2:]]]
+)
+def test_a_product_of_several_zeros_is_seen_in_any_units(bounds, factors):
+    loss = lambda p, units: (jnp.prod(factors(p[:4] / units)) - 1) ** 2 + q(p[4]) + 100
+    options = {"constraints": bounds, "learning_rate": 0.1, "epochs": 20}
+    for units in 10 ** np.random.default_rng(0).uniform(-5, 5, (20, 4)):
+        assert not minimize(loss, np.r_[np.zeros(4), 3], units, **options).converged, units
+
+
+def test_a_flat_point_that_falls_only_far_beyond_its_size():
+    loss = lambda p, sign: q(p[0]) + sign[0] * jnp.tanh((p[1] - 1) / 1e4) ** 4 + 1
+    run = lambda sign: minimize(loss, np.array([3.0, 1]), [sign], learning_rate=0.1, epochs=20)
+    assert run(1.0).converged and not run(-1.0).converged
 
 
 @pytest.mark.parametrize("factors", [3, 4, 6])

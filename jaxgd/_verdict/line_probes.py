@@ -48,17 +48,24 @@ class _Probes(NamedTuple):
     rises: Array  # at the end of each line; NaN for one that was not followed
 
 
+def off_bounds(landscape: Landscape, x: Array, move: Array) -> Array:
+    """`move`, with each part reversed that a bound would block from the outset."""
+    if not landscape.limits.is_box:
+        return move
+    return landscape.xp.where(landscape.feasible(x + move) == x, -move, move)
+
+
 def probe(
     landscape: Landscape, site: Site, model: Model, valley: Array, vanished: Array, moving: Array
 ) -> Surroundings:
-    """`valley` is the softest direction. Of the flat parameters, lines move only `moving`."""
+    """`valley` is the softest direction. Random lines go along the flat ones that are `moving`."""
     xp, (x, value, free, extent, margin, noise_margin) = landscape.xp, site
     objective = landscape.loss.objective
     settle = model.settle or (lambda point: point)
     floor = cond(model.has_valley, lambda: landscape.value(settle(x)), lambda: value)
 
     def within_extent(direction: Array) -> Array:
-        span = xp.max(xp.where(free, xp.abs(direction) / extent, 0))
+        span = xp.max(abs(direction / extent), where=free, initial=0)
         return direction / xp.where(span > 0, span, 1)
 
     def direction_of(line: Scalar) -> Array:
@@ -72,14 +79,16 @@ def probe(
             return xp.where(model.flat, 0, cond(pair == _VALLEY, lambda: valley, across))
 
         def null() -> Array:
-            among_flat = within_extent(xp.where(model.flat, moving * extent * random, 0))
-            return among_flat + within_extent(model.null_part(random))
+            # One at zero may have no slope of its own, and yet hold the others' effect at zero.
+            moves = model.flat & (moving | ((x == 0) & moving.any()))
+            among_flat = off_bounds(landscape, x, xp.where(moves, extent * random, 0))
+            return within_extent(among_flat) + within_extent(model.null_part(random))
 
         inwards = lambda: xp.where(model.flat & ~moving, xp.where(x == 0, random, x), 0)
         chosen = cond(pair <= _RANDOM, curved, lambda: cond(pair == _FLAT, inwards, null))
         # The ray stops short of the origin, where a loss that ignores scale is not defined.
         chosen = select(pair == _RAY, 0.9 * xp.where(vanished, 0, x), within_extent(chosen))
-        return xp.where(free, select(line & 1 == 1, -1, 1) * chosen, 0)
+        return xp.where(free, select((line < _PAIRED) & (line & 1 == 1), -1, 1) * chosen, 0)
 
     def follow(probes: _Probes) -> _Probes:
         line, direction = probes.line, direction_of(probes.line)

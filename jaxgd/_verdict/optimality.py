@@ -25,7 +25,7 @@ from jaxgd._staging.cache import bound
 from jaxgd._trees import Leaves, is_traced
 from jaxgd._verdict import plateaus, tolerances
 from jaxgd._verdict.gradient_mapping import ProjectedLandscape
-from jaxgd._verdict.line_probes import probe
+from jaxgd._verdict.line_probes import Surroundings, probe
 from jaxgd._verdict.stationarity import Bar, LocalView, local_view
 
 
@@ -144,7 +144,8 @@ def _examine(
 
 def _most_in_doubt(view: LocalView, start: Array) -> tuple[Scalar, Scalar]:
     """A parameter that moves along the softest valley, and whether it has run away."""
-    xp, in_valley = namespace(start), abs(view.softest) / view.site.extent
+    xp = namespace(start)
+    in_valley = xp.abs(view.softest) / view.site.extent
     growth = xp.where((start != 0) & (in_valley > in_valley.max() / 4), abs(view.site.x / start), 0)
     has_run_away = growth.max() > tolerances.RUNAWAY_GROWTH
     return select(has_run_away, growth.argmax(), in_valley.argmax()).astype(xp.int32), has_run_away
@@ -152,9 +153,20 @@ def _most_in_doubt(view: LocalView, start: Array) -> tuple[Scalar, Scalar]:
 
 def _look_around(landscape: Landscape, view: LocalView, start: Array, report: Report) -> Report:
     xp, site, flat = landscape.xp, view.site, view.model.flat & view.site.free
-    awake = plateaus.waking(landscape, site, flat)
+    extent, awake, felt = plateaus.survey(landscape, site, start, flat)
     dormant = flat & ~awake
-    lines = probe(landscape, site, view.model, view.softest, view.vanished, awake)
+
+    def follow(carry: tuple[Scalar, Surroundings]) -> tuple[Scalar, Surroundings]:
+        """By the guessed extents, which keep like parameters alike, and then by the measured."""
+        rounds, earlier = carry
+        sized = site._replace(extent=select(rounds == 0, site.extent, extent))
+        found = probe(landscape, sized, view.model, view.softest, view.vanished, awake)
+        again = (rounds == 0) & felt.any() & ~(found.lowest_value < site.value)
+        is_one_sided = found.is_one_sided | earlier.is_one_sided
+        return select(again, rounds + 1, 2), found._replace(is_one_sided=is_one_sided)
+
+    unseen = Surroundings(site.value, site.x, xp.bool_(False), xp.bool_(False))
+    lines = while_loop(lambda carry: carry[0] < 2, follow, (xp.int32(0), unseen))[1]
     # A curvature too slight to show over the parameter's whole extent may be that of a far tail.
     faint = site.free & ~flat & ((site.extent / view.model.scale) ** 2 <= site.margin)
     suspects = select(dormant.any(), dormant, faint)
@@ -162,7 +174,7 @@ def _look_around(landscape: Landscape, view: LocalView, start: Array, report: Re
     found_lower = lines.lowest_value < site.value
 
     is_featureless = flat.any() & (flat == site.free).all() & (lines.is_level | ~awake.any())
-    is_stranded = far.is_lower | (dormant.any() & far.is_felt)
+    is_stranded = far.is_lower | (dormant.any() & far.is_felt) | (dormant & felt).any()
     is_flat = is_stranded | is_featureless | (lines.is_one_sided & awake.any())
     doubt = select(report.is_minimum & found_lower, Doubt.SLOPE, report.doubt)
     doubt = select(lines.is_one_sided, Doubt.RUNAWAY, doubt)
