@@ -92,8 +92,8 @@ def does_algebra_on_host(parameters: int, leaves: int) -> bool:
 
 
 def saves_memory(parameters: int) -> bool:
-    """Past this, a full-batch search's working copies of the parameters run to gigabytes."""
-    return parameters > 2**22
+    """Past this, a full-batch search's working copies of the parameters come to about a gigabyte."""
+    return parameters > 2**21
 
 
 def unrolling(platform: str, steps: int, step_flops: float) -> int:
