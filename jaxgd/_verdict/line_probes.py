@@ -18,9 +18,10 @@ _FAR = 2**-6  # extents; no first stride is longer
 # that autodiff could not check may be wrong, and only short strides show a slope that it missed.
 _FIRST_STRIDE, _FIRST_STRIDE_FOR_SLOPE = 256, 16
 # These four are followed both ways, and then up to so many random lines without curvature. Half of
-# those lead down from a zero product, so sixteen miss it once in 65,000 times.
+# those lead down from a zero product, so sixteen miss it once in 65,000 times. One more is the
+# reverse of the first, since a tail is level only one way.
 _VALLEY, _RAY, _RANDOM, _FLAT = range(4)
-_PAIRED, _NULL_LINES = 8, 16
+_PAIRED, _NULL_LINES = 8, 17
 
 
 class Site(NamedTuple):
@@ -69,7 +70,9 @@ def probe(
         return direction / xp.where(span > 0, span, 1)
 
     def direction_of(line: Scalar) -> Array:
-        pair, random = line >> 1, random_vector(select(line < _PAIRED, 0, line), x)
+        pair, is_reverse = line >> 1, line == _PAIRED + 1
+        salt = select(line < _PAIRED, 0, select(is_reverse, _PAIRED, line))
+        random = random_vector(salt, x) * select(is_reverse, -1, 1)
         # Only a gradient that may not be the loss's own needs checking along a random line.
         is_doubtful = objective.hides_its_gradient or not objective.is_twice_differentiable
         is_doubtful |= bool(objective.gradients)
@@ -132,8 +135,8 @@ def probe(
     lines = select(moving.any() | model.has_null_plane, _PAIRED + _NULL_LINES, _PAIRED)
 
     def more_lines(probes: _Probes) -> Scalar:
-        # If two random lines in a subspace are level, so is all of it.
-        is_redundant = (abs(probes.rises[_PAIRED : _PAIRED + 2]) <= margin).all()
+        # If two random lines in a subspace are level, one of them both ways, so is all of it.
+        is_redundant = (abs(probes.rises[_PAIRED : _PAIRED + 3]) <= margin).all()
         is_decided = (probes.line >= _PAIRED) & (is_redundant | (probes.lowest_value < value))
         return (probes.line < lines) & ~is_decided
 
