@@ -92,7 +92,7 @@ def does_algebra_on_host(parameters: int, leaves: int) -> bool:
 
 
 def saves_memory(parameters: int) -> bool:
-    """Past this, a full-batch search's working copies of the parameters come to about a gigabyte."""
+    """Past this, a full-batch search's working copies of the parameters near a gigabyte."""
     return parameters > 2**21
 
 
