@@ -111,6 +111,8 @@ _OPTIONAL = (
     "validation/",
     "evaluation/",
     "averaged_adam/rows/",
+    "lbfgs/steps",  # their number follows the size
+    "lbfgs/changes",
 )
 
 

@@ -18,9 +18,10 @@ _FAR = 2**-6  # extents; no first stride is longer
 # that autodiff could not check may be wrong, and only short strides show a slope that it missed.
 _FIRST_STRIDE, _FIRST_STRIDE_FOR_SLOPE = 256, 16
 # These four are followed both ways, and then up to so many random lines without curvature. Half of
-# those lead down from a zero product, so sixteen miss it once in 65,000 times.
+# those lead down from a zero product, so sixteen miss it once in 65,000 times. One more is the
+# reverse of the first, since a tail is level only one way.
 _VALLEY, _RAY, _RANDOM, _FLAT = range(4)
-_PAIRED, _NULL_LINES = 8, 16
+_PAIRED, _NULL_LINES = 8, 17
 
 
 class Site(NamedTuple):
@@ -48,32 +49,49 @@ class _Probes(NamedTuple):
     rises: Array  # at the end of each line; NaN for one that was not followed
 
 
+def off_bounds(landscape: Landscape, x: Array, move: Array) -> Array:
+    """`move`, with each part reversed that a bound would block from the outset."""
+    if not landscape.limits.is_box:
+        return move
+    return landscape.xp.where(landscape.feasible(x + move) == x, -move, move)
+
+
 def probe(
-    landscape: Landscape, site: Site, model: Model, valley: Array, ray: Array, moving: Array
+    landscape: Landscape, site: Site, model: Model, valley: Array, vanished: Array, moving: Array
 ) -> Surroundings:
-    """`valley` is the softest direction. Of the flat parameters, lines move only `moving`."""
+    """`valley` is the softest direction. Random lines go along the flat ones that are `moving`."""
     xp, (x, value, free, extent, margin, noise_margin) = landscape.xp, site
     objective = landscape.loss.objective
     settle = model.settle or (lambda point: point)
     floor = cond(model.has_valley, lambda: landscape.value(settle(x)), lambda: value)
 
     def within_extent(direction: Array) -> Array:
-        span = xp.max(xp.where(free, xp.abs(direction) / extent, 0))
+        span = xp.max(abs(direction / extent), where=free, initial=0)
         return direction / xp.where(span > 0, span, 1)
 
     def direction_of(line: Scalar) -> Array:
-        pair, random = line >> 1, random_vector(select(line < _PAIRED, 0, line), x)
-        null = xp.where(model.flat, moving * extent * random, 0)
-        null = within_extent(null) + within_extent(model.null_part(random))
+        pair, is_reverse = line >> 1, line == _PAIRED + 1
+        salt = select(line < _PAIRED, 0, select(is_reverse, _PAIRED, line))
+        random = random_vector(salt, x) * select(is_reverse, -1, 1)
         # Only a gradient that may not be the loss's own needs checking along a random line.
         is_doubtful = objective.hides_its_gradient or not objective.is_twice_differentiable
-        across = model.scale * random * (is_doubtful or bool(objective.gradients))
-        curved = xp.where(model.flat, 0, select(pair == _VALLEY, valley, across))
-        inwards = xp.where(model.flat & ~moving, xp.where(x == 0, random, x), 0)
-        chosen = select(pair <= _RANDOM, curved, select(pair == _FLAT, inwards, null))
+        is_doubtful |= bool(objective.gradients)
+
+        def curved() -> Array:
+            across = lambda: model.scale * random * is_doubtful
+            return xp.where(model.flat, 0, cond(pair == _VALLEY, lambda: valley, across))
+
+        def null() -> Array:
+            # One at zero may have no slope of its own, and yet hold the others' effect at zero.
+            moves = model.flat & (moving | ((x == 0) & moving.any()))
+            among_flat = off_bounds(landscape, x, xp.where(moves, extent * random, 0))
+            return within_extent(among_flat) + within_extent(model.null_part(random))
+
+        inwards = lambda: xp.where(model.flat & ~moving, xp.where(x == 0, random, x), 0)
+        chosen = cond(pair <= _RANDOM, curved, lambda: cond(pair == _FLAT, inwards, null))
         # The ray stops short of the origin, where a loss that ignores scale is not defined.
-        chosen = select(pair == _RAY, 0.9 * ray, within_extent(chosen))
-        return xp.where(free, select(line & 1 == 1, -chosen, chosen), 0)
+        chosen = select(pair == _RAY, 0.9 * xp.where(vanished, 0, x), within_extent(chosen))
+        return xp.where(free, select((line < _PAIRED) & (line & 1 == 1), -1, 1) * chosen, 0)
 
     def follow(probes: _Probes) -> _Probes:
         line, direction = probes.line, direction_of(probes.line)
@@ -117,8 +135,8 @@ def probe(
     lines = select(moving.any() | model.has_null_plane, _PAIRED + _NULL_LINES, _PAIRED)
 
     def more_lines(probes: _Probes) -> Scalar:
-        # If two random lines in a subspace are level, so is all of it.
-        is_redundant = (abs(probes.rises[_PAIRED : _PAIRED + 2]) <= margin).all()
+        # If two random lines in a subspace are level, one of them both ways, so is all of it.
+        is_redundant = (abs(probes.rises[_PAIRED : _PAIRED + 3]) <= margin).all()
         is_decided = (probes.line >= _PAIRED) & (is_redundant | (probes.lowest_value < value))
         return (probes.line < lines) & ~is_decided
 
