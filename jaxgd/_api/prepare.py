@@ -44,6 +44,8 @@ from jaxgd._objective.tables import worth_updating_by_rows
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
 from jaxgd._run.begin import Start
+from jaxgd._staging.cache import Effort
+from jaxgd._staging.gathering import is_prefetched
 from jaxgd._trees import Tree, is_traced, shapes_of
 
 
@@ -140,6 +142,7 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
     )
     host_algebra = loader is not None or plan.does_algebra_on_host(cost.parameters, len(params))
     steps = 0 if method.traits.is_monotone else int(budget.end(batching.steps))
+    gathers = placement.platform == "cpu" and not batching.is_full
     settings = Settings(
         stochastic=stochastic,
         keyed=extras.key,
@@ -152,9 +155,13 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         reads_loader=reads_loader,
         loader_placement=placement if reads_loader and placement.mesh is not None else None,
         is_large=bool(method.tables) or plan.is_large(cost.parameters),
+        effort=Effort.LIGHT if gathers and not traced else Effort.USUAL,
         unroll=plan.unrolling(placement.platform, steps, step_flops),
     )
-    block = plan.block_length(batching, cost.data_bytes, placement.platform, source.is_streamed)
+    prefetched = any(map(is_prefetched, source.dataset.shapes(batching.rows)))
+    block = plan.block_length(
+        batching, cost.data_bytes, placement.platform, source.is_streamed, prefetched
+    )
     block = rows.block if isinstance(rows, LoaderRows) else block
     last_apart = bool(method.tables) or plan.compiles_last_step_apart(step_flops)
     problem = Problem(

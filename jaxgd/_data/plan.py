@@ -16,10 +16,14 @@ class RowCost(NamedTuple):
     parameters: int
 
 
-def block_length(batching: Batching, row_bytes: int, platform: str, streamed: bool) -> int:
+def block_length(
+    batching: Batching, row_bytes: int, platform: str, streamed: bool, prefetched: bool
+) -> int:
     """Batches to gather at once: enough to overlap the reads, few enough to stay in cache."""
     if streamed:
         rows = 8 * MB // max(row_bytes, 16)
+    elif platform == "cpu" and prefetched:
+        rows = 1024  # the addresses of more rows' pages would not stay in the TLB
     elif platform == "cpu":
         rows = 8192 if row_bytes >= WIDE_ROW else min(8192, 2 * MB // max(row_bytes, 1))
     else:

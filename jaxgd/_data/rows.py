@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgd._backend import Array, is_key
 from jaxgd._data.shuffle import shuffled
 from jaxgd._staging.cache import compiled
+from jaxgd._staging.gathering import rows_at
 from jaxgd._trees import Leaves, Tree, pytree, static, zeros_like
 
 # Bytes. Such rows are read at full speed one at a time, so gathering ahead only adds a copy.
@@ -84,10 +86,7 @@ class Resident:
         return Resident(compiled(Resident._take)(self, chosen), self.mesh)
 
     def _take(self, chosen: Array) -> Leaves:
-        return [
-            jnp.asarray(leaf).at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            for leaf in self.leaves
-        ]
+        return [rows_at(leaf, chosen) for leaf in self.leaves]
 
     def _spread(self, array: jax.Array, split: bool = True) -> jax.Array:
         if self.mesh is None:
@@ -235,6 +234,11 @@ class Batching:
     @property
     def steps(self) -> int:
         return self.rows // self.size if self.drop_last else -(-self.rows // self.size)
+
+    @property
+    def summed_together(self) -> int:
+        """Steps whose losses are added up apart: whole blocks, and about the root of an epoch."""
+        return self.block * max(1, math.isqrt(self.steps) // self.block)
 
     @property
     def hot_steps(self) -> int:

@@ -29,7 +29,7 @@ def advance(problem: Problem, state: State, until: Scalar, end: Scalar, donate: 
         with like_xla():
             due = _is_due(state, until)
             return _trip(problem, state, state.origin, until, end, None) if due else state
-    program = bound(_advance, problem, donate=donate)
+    program = bound(_advance, problem, donate=donate, effort=problem.settings.effort)
     new = program(state.without_origin(), state.origin._replace(params=[]), until, end)
     return new._replace(origin=state.origin)
 

@@ -53,7 +53,9 @@ def mini_batch_steps(problem: Problem, state: State, stop: Scalar) -> steps.Bloc
     for stack in rows.to_train(epoch, start, int(stop), count):
         clock, filled = state.clock, np.int32(stack.filled)
         jax.block_until_ready(state.sums.skipped)  # reading runs one stack ahead, and no further
-        program = bound(_on_stack, problem.for_steps(stack.shapes), donate=True)
+        program = bound(
+            _on_stack, problem.for_steps(stack.shapes), donate=True, effort=problem.settings.effort
+        )
         stepping = steps.stepping_of(_put_back(problem, state))
         rest = steps.with_stepping(state, jax.tree.map(lambda _: None, stepping))
         stepping, last = program(stepping, rest, rows.placed(stack), filled)
@@ -76,5 +78,5 @@ def _on_stack(
     state = steps.with_stepping(rest, stepping)
     first, last = state.clock.batch, steps.no_last_step(problem, state)
     state, latest = steps.hot_loop(problem, state, last, stack.leaves, first, first + filled)
-    sums = steps.carried_over(state.sums, state.clock.batch % problem.batching.block == 0)
+    sums = steps.carried_over(state.sums, state.clock.batch, problem.batching)
     return steps.stepping_of(state._replace(sums=sums)), latest

@@ -15,7 +15,7 @@ from jaxgd._methods.contract import Method
 from jaxgd._objective import derivatives
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, Objective
-from jaxgd._staging.cache import compiled
+from jaxgd._staging.cache import Effort, compiled
 from jaxgd._trees import Tree, pytree, static
 from jaxgd.stop import Test
 
@@ -35,6 +35,7 @@ class Settings:
     reads_loader: bool = False  # which only the host can, so it also closes each epoch
     loader_placement: Placement | None = None  # on a mesh, where the host then puts the state back
     is_large: bool = False  # copies of the parameters count, so the loop keeps few
+    effort: Effort = Effort.USUAL  # in compiling the loop
     unroll: int = 1
 
 

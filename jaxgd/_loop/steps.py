@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._backend import Array, Scalar, select
-from jaxgd._data.rows import Rows
+from jaxgd._data.rows import Batching, Rows
 from jaxgd._loop import history
 from jaxgd._loop.monitors import watches_last_move
 from jaxgd._loop.problem import Problem
@@ -59,8 +59,9 @@ def no_last_step(problem: Problem, state: State) -> Last:
     return Last(nothing, nothing if watches_last_move(problem) else None)
 
 
-def carried_over(sums: Sums, condition: Scalar) -> Sums:
-    """At the end of a block, its sums join the epoch's."""
+def carried_over(sums: Sums, position: Scalar, batching: Batching) -> Sums:
+    """At the end of some blocks, their sums join the epoch's."""
+    condition = jax.lax.rem(position, jnp.int32(batching.summed_together)) == 0
     summed = jax.tree.map(jnp.add, sums.epoch, sums.block)
     return select(condition, sums._replace(block=zeros_like(summed), epoch=summed), sums)
 
@@ -88,7 +89,7 @@ def hot_batches(problem: Problem, state: State, stop: Scalar) -> Blocks:
     def next_block(blocks: Blocks) -> Blocks:
         first = blocks.reached - jax.lax.rem(blocks.reached, jnp.int32(batching.block))
         blocks = _block(problem, blocks.state, blocks.last, first, stop)
-        sums = carried_over(blocks.state.sums, blocks.reached == first + batching.block)
+        sums = carried_over(blocks.state.sums, blocks.reached, batching)
         return blocks._replace(state=blocks.state._replace(sums=sums))
 
     last_batch = jax.eval_shape(lambda: _last_batch(problem, _gather(problem, state, 0)))

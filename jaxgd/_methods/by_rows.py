@@ -14,6 +14,7 @@ from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._objective.row_gradient import DROPPING, Part
 from jaxgd._objective.tables import gradient_in_parts
+from jaxgd._staging.gathering import rows_at
 from jaxgd._trees import Leaves, l1_norm, norm
 
 Owners = Sequence[int | None]  # for each leaf, the table whose rows it has; by default its place
@@ -27,7 +28,7 @@ class Selection:
 
     def take(self, leaves: Leaves, owners: Owners = ()) -> Leaves:
         def take(leaf: jax.Array, ids: jax.Array) -> jax.Array:
-            rows = jnp.asarray(leaf).at[ids].get(mode="clip", wrap_negative_indices=False)
+            rows = rows_at(leaf, jnp.minimum(ids, len(leaf) - 1))
             return jax.lax.optimization_barrier(rows)  # or XLA may copy the table to write to it
 
         return [

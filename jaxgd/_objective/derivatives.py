@@ -14,7 +14,7 @@ from jaxgd._backend import namespace
 from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._objective.loader_pass import LoaderPass
 from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
-from jaxgd._staging.cache import RecentlyUsed, bound
+from jaxgd._staging.cache import Effort, RecentlyUsed, bound
 from jaxgd._trees import Leaves
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def hessian_program(loss: Loss, params: Leaves, size: int) -> bound[Leaves]:
 def _program(function: Callable[..., T], loss: Loss, tiny: bool) -> bound[T]:
     if isinstance(loss.rows, LoaderRows):
         return LoaderPass(function, loss)
-    return bound(function, loss, tiny=tiny)
+    return bound(function, loss, effort=Effort.NONE if tiny else Effort.USUAL)
 
 
 def has_hessian(loss: Loss) -> bool:

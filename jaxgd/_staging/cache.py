@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import threading
 from collections import OrderedDict
@@ -31,10 +32,16 @@ class RecentlyUsed(Generic[T]):
             return value
 
 
-# LLVM's optimizer takes nearly half of a compile, and saves a tiny program only microseconds.
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
-# These passes keep a value for reuse, which for long vectors doubles a program's working memory.
-_LEAN = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion,cse"}
+class Effort(enum.Enum):
+    """Options for the compiler. JAX takes none for a call under a transformation."""
+
+    USUAL = None
+    # LLVM's optimizer takes nearly half of a compile, and saves a tiny program only microseconds.
+    NONE = (("xla_backend_optimization_level", 0),)
+    # Loops of 33 to 75 elements stay vectorized, where more effort unrolls them into scalar code.
+    LIGHT = (("xla_backend_optimization_level", 1),)
+    # These passes keep a value for reuse, which for long vectors doubles the working memory.
+    LEAN = (("xla_disable_hlo_passes", "while-loop-invariant-code-motion,cse"),)
 
 
 @dataclasses.dataclass
@@ -50,9 +57,8 @@ _programs: RecentlyUsed[_Program] = RecentlyUsed(128)
 class bound(Generic[T]):
     """`function` compiled, with its first arguments given. They are flattened just once.
 
-    With `donate`, a call may overwrite the JAX arrays in its own first argument. `tiny` saves
-    compile time and `lean` memory; they are for one that is never called under a transformation.
-    Executables are dropped once long unused.
+    With `donate`, a call may overwrite the JAX arrays in its own first argument. Executables are
+    dropped once long unused.
     """
 
     def __init__(
@@ -60,8 +66,7 @@ class bound(Generic[T]):
         function: Callable[..., T],
         *fixed: Any,
         donate: bool = False,
-        tiny: bool = False,
-        lean: bool = False,
+        effort: Effort = Effort.USUAL,
     ) -> None:
         self._leaves, structure = jax.tree.flatten(fixed)
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in self._leaves)
@@ -71,11 +76,11 @@ class bound(Generic[T]):
                 return function(*jax.tree.unflatten(structure, leaves), *rest)
 
             program.__name__ = function.__name__
-            options = _UNOPTIMIZED if tiny else _LEAN if lean else None
+            options = effort.value and dict(effort.value)
             donated = (1,) if donate else ()
             return _Program(jax.jit(program, donate_argnums=donated, compiler_options=options))
 
-        self._program = _programs.get((function, donate, tiny, lean, structure, shapes), make)
+        self._program = _programs.get((function, donate, effort, structure, shapes), make)
 
     @property
     def is_new(self) -> bool:

@@ -21,7 +21,7 @@ from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
 from jaxgd._objective.random_vectors import random_vector
-from jaxgd._staging.cache import bound
+from jaxgd._staging.cache import Effort, bound
 from jaxgd._trees import Leaves, is_traced
 from jaxgd._verdict import plateaus, tolerances
 from jaxgd._verdict.gradient_mapping import ProjectedLandscape
@@ -68,7 +68,7 @@ def check(loss: Loss, limits: Limits, point: Leaves, standard: Standard, on_host
             return _check(loss, limits, point, standard)
         arguments = loss, limits, point, standard
         lean = plan.saves_memory(real_size(point)) and not (is_staging() or is_traced(arguments))
-        return bound(_check, *arguments, lean=lean)()
+        return bound(_check, *arguments, effort=Effort.LEAN if lean else Effort.USUAL)()
 
 
 def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Report:

@@ -1,0 +1,47 @@
+"""Reads scattered rows of an array that is larger than the cache.
+
+The time goes in waiting for memory, and a CPU overlaps only the waits of nearby instructions. LLVM
+unrolls the copy of a short row into one instruction for each element, so that few rows are in
+flight. Such rows are prefetched first, by reading one element from each of their cache lines.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._backend import Array, is_key
+
+_UNROLLED = range(
+    6, 33
+)  # elements in a row; longer ones are copied as vectors, if lightly optimized
+_CACHE_LINE, _UNCACHED_FROM = 64, 2**23  # bytes
+
+
+def is_prefetched(array: Array | jax.ShapeDtypeStruct) -> bool:
+    if is_key(array) or array.size * array.dtype.itemsize < _UNCACHED_FROM:
+        return False
+    return math.prod(array.shape[1:]) in _UNROLLED
+
+
+def rows_at(array: Array, ids: Array) -> jax.Array:
+    """`array[ids]`, for ids that are in range and not negative."""
+    table, chosen = jnp.asarray(array), jnp.asarray(ids)
+    if is_prefetched(table) and chosen.size > 1:
+        chosen = jax.lax.platform_dependent(table, chosen, cpu=_prefetch, default=lambda _, x: x)
+    return _at(table, chosen)
+
+
+def _at(table: jax.Array, *indices: Array) -> jax.Array:
+    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _prefetch(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The same ids, once their rows are in the cache."""
+    flat = table.reshape(len(table), -1)
+    width, stride = flat.shape[1], _CACHE_LINE // table.dtype.itemsize
+    columns = np.union1d(np.arange(0, width, stride), width - 1).astype(np.int32)
+    read = jax.lax.optimization_barrier(_at(flat, ids.reshape(-1, 1), columns[None]))
+    # This is zero, but XLA does not see that, and so keeps the reads.
+    return ids + ((read[0, 0] == jnp.zeros((), read.dtype)).astype(ids.dtype) >> 1)
