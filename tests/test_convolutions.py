@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd._staging import primitives
-from jaxgd._staging.convolutions import with_channels_last
+from jaxgd._staging.cpu_rewrites import rewritten_for_cpu
 
 CASES = {
     "channels first": ((2, 7, 6), (4, 2, 3, 2), {"window_strides": (2, 1)}),
@@ -47,6 +47,6 @@ def test_a_step_follows_the_gradient_that_jax_gives(name, by_row):
     for key, slope in jax.grad(loss)(start, x[:4]).items():
         assert_allclose(result.params[key], start[key] - slope, rtol=1e-4, atol=1e-4)
 
-    reordered = jax.make_jaxpr(lambda: with_channels_last(lambda: jax.grad(loss)(start, x)))()
+    reordered = jax.make_jaxpr(lambda: rewritten_for_cpu(lambda: jax.grad(loss)(start, x)))()
     found = filter(primitives.is_convolution, primitives.equations(reordered.jaxpr))
     assert {eqn.params["dimension_numbers"].out_spec[:2] for eqn in found} == {(0, x.ndim - 1)}

@@ -38,7 +38,7 @@ def test_a_batch_loss_never_sees_more_than_a_batch(on_disk, vectorized, monkeypa
 
     np.save(tmp_path / "x.npy", X)
     monkeypatch.setattr(dataset, "LOADED_UP_TO", 0)
-    monkeypatch.setattr(plan, "vectorizes_batches", lambda *_: vectorized)
+    monkeypatch.setattr(plan, "vectorizes_gradients", lambda *_: vectorized)
     x = np.load(tmp_path / "x.npy", mmap_mode="r") if on_disk else X
     held_out = x[:500], Y[:500]
     rules = [jaxgd.stop.target_loss(0), jaxgd.stop.gradient_norm(1e-9)]

@@ -65,10 +65,13 @@ def measuring_chunk(rows: int, batch_size: int, cost: RowCost, platform: str) ->
 def batches_at_once(batch_size: int, cost: RowCost, platform: str, streamed: bool) -> int:
     """When a loss is measured batch by batch."""
     room = (8 if streamed else 1 if platform == "cpu" else 64) * MB
+    room = max(
+        room, min(int(16 * cost.flops), 16 * MB)
+    )  # each pass repacks the weights that it uses
     return max(1, int(room / (batch_size * (cost.data_bytes + cost.working_bytes + 1))))
 
 
-def vectorizes_batches(batch_size: int, cost: RowCost) -> bool:
+def vectorizes_gradients(batch_size: int, cost: RowCost) -> bool:
     """A loop over small batches is mostly overhead. But `vmap` holds a gradient for each."""
     return cost.parameters <= batch_size * (cost.data_bytes + cost.working_bytes)
 

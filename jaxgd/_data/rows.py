@@ -116,6 +116,9 @@ class Chunking:
         even = (rows // count for count in range(fewest, 2 * fewest) if rows % count == 0)
         return Chunking(next(even, most))
 
+    def for_gradients(self) -> "Chunking":
+        return self
+
     def sizes(self, rows: int) -> set[int]:
         """The row counts that `average` will ask for."""
         if self.size is None or rows <= self.size * self.together:
@@ -130,7 +133,11 @@ class InBatches(Chunking):
     size: int = 1
     group: int = 1  # batches read at once
     vectorized: bool = False  # and evaluated at once, which not every loss allows
+    gradients_vectorized: bool = False  # which holds one for each batch
     drop_last: bool = False
+
+    def for_gradients(self) -> Chunking:
+        return dataclasses.replace(self, vectorized=self.vectorized and self.gradients_vectorized)
 
     def sizes(self, rows: int) -> set[int]:
         short = rows % self.size if rows < self.size or not self.drop_last else 0

@@ -14,7 +14,7 @@ import numpy as np
 from jaxgd._backend import Scalar
 from jaxgd._data.rows import Chunking, Rows, average
 from jaxgd._staging.analysis import Profile, profile
-from jaxgd._staging.convolutions import with_channels_last
+from jaxgd._staging.cpu_rewrites import rewritten_for_cpu
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, Tree, pytree, static, total
 
@@ -101,8 +101,8 @@ class Objective:
 
     def in_loop(self, compute: Callable[[], Tree]) -> Tree:
         """`compute()`, which evaluates the loss or its derivatives, as a loop runs it fastest."""
-        if self.platform == "cpu" and any(found.has_convolution for found in self._profiles):
-            return with_channels_last(compute)
+        if self.platform == "cpu" and any(found.has_slow_cpu_kernel for found in self._profiles):
+            return rewritten_for_cpu(compute)
         return compute()
 
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
@@ -165,7 +165,7 @@ class Loss:
     def outputs(self, params: Leaves) -> Outputs:
         """Without the model state, which only a step changes."""
         mean = lambda *batch: self.objective.mean(params, *batch)._replace(state=None)
-        return self.average(mean)
+        return self._average(mean, self.objective.chunking)
 
     def outputs_and_gradient(self, params: Leaves) -> tuple[Outputs, Leaves]:
         def on_chunk(chunk: Leaves, context: Context) -> tuple[Outputs, Leaves]:
@@ -176,13 +176,17 @@ class Loss:
         return self.average(on_chunk)
 
     def average(self, function: Callable[[Leaves, Context], Tree]) -> Tree:
+        """Of a function that may return something as large as the parameters."""
+        return self._average(function, self.objective.chunking.for_gradients())
+
+    def _average(self, function: Callable[[Leaves, Context], Tree], chunking: Chunking) -> Tree:
         def on_chunk(chunk: Leaves, start: Any) -> Tree:
             key = self.context.key
             if key is not None and _count(chunk) < self.rows.count:
                 key = jax.random.fold_in(key, start)
             return self.objective.in_loop(lambda: function(chunk, self.context._replace(key=key)))
 
-        return average(on_chunk, self.rows, self.objective.chunking)
+        return average(on_chunk, self.rows, chunking)
 
     def as_function(self) -> Callable[[Leaves], jax.Array]:
         """For optimizers that differentiate the loss themselves: keeps `grad=` and the chunks."""

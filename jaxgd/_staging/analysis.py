@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, Literal
 
 from jaxgd._staging import primitives
+from jaxgd._staging.cpu_rewrites import is_rewritten
 from jaxgd._staging.primitives import shape
 from jaxgd._staging.traced import Program
 
@@ -20,7 +21,7 @@ class Profile(NamedTuple):
     has_custom_vjp: bool  # a rule for reverse mode only
     has_while: bool  # a loop of unknown length
     has_stop_gradient: bool
-    has_convolution: bool
+    has_slow_cpu_kernel: bool
 
 
 @functools.lru_cache(128)
@@ -34,7 +35,7 @@ def profile(program: Program) -> Profile:
         has_custom_vjp=any(map(primitives.is_custom_vjp, eqns)),
         has_while=any(map(primitives.is_while, eqns)),
         has_stop_gradient=any(map(primitives.is_stop_gradient, eqns)),
-        has_convolution=any(map(primitives.is_convolution, eqns)),
+        has_slow_cpu_kernel=any(map(is_rewritten, eqns)),
     )
 
 

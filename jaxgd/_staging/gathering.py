@@ -22,26 +22,28 @@ _CACHE_LINE, _UNCACHED_FROM = 64, 2**23  # bytes
 def is_prefetched(array: Array | jax.ShapeDtypeStruct) -> bool:
     if is_key(array) or array.size * array.dtype.itemsize < _UNCACHED_FROM:
         return False
-    return math.prod(array.shape[1:]) in _UNROLLED
+    return math.prod(array.shape[1:]) in _UNROLLED and array.size < 2**31  # to index it flat
 
 
 def rows_at(array: Array, ids: Array) -> jax.Array:
     """`array[ids]`, for ids that are in range and not negative."""
     table, chosen = jnp.asarray(array), jnp.asarray(ids)
     if is_prefetched(table) and chosen.size > 1:
-        chosen = jax.lax.platform_dependent(table, chosen, cpu=_prefetch, default=lambda _, x: x)
+        at_once = lambda *_: jnp.int32(0)
+        chosen += jax.lax.platform_dependent(
+            table, chosen, cpu=zero_after_prefetch, default=at_once
+        )
     return _at(table, chosen)
 
 
-def _at(table: jax.Array, *indices: Array) -> jax.Array:
+def _at(table: jax.Array, indices: Array) -> jax.Array:
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _prefetch(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """The same ids, once their rows are in the cache."""
-    flat = table.reshape(len(table), -1)
-    width, stride = flat.shape[1], _CACHE_LINE // table.dtype.itemsize
+def zero_after_prefetch(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """XLA does not see that it is zero, so what uses it waits until these rows are in the cache."""
+    width, stride = math.prod(table.shape[1:]), _CACHE_LINE // table.dtype.itemsize
     columns = np.union1d(np.arange(0, width, stride), width - 1).astype(np.int32)
-    read = jax.lax.optimization_barrier(_at(flat, ids.reshape(-1, 1), columns[None]))
-    # This is zero, but XLA does not see that, and so keeps the reads.
-    return ids + ((read[0, 0] == jnp.zeros((), read.dtype)).astype(ids.dtype) >> 1)
+    places = ids.reshape(-1, 1) * width + columns[None]
+    read = jax.lax.optimization_barrier(_at(table.ravel(), places))
+    return (read[0, 0] == jnp.zeros((), read.dtype)).astype(jnp.int32) >> 1

@@ -17,7 +17,6 @@ from jax.lax import GatherScatterMode
 
 from jaxgd._staging import primitives
 from jaxgd._staging.elementwise import ELEMENTWISE
-from jaxgd._staging.gathering import rows_at
 from jaxgd._staging.primitives import shape
 from jaxgd._staging.sparse_kernels import RowLengths
 from jaxgd._staging.sparse_product import product_p
@@ -68,7 +67,9 @@ def _uses(program: Program, first: int, leaves: int) -> Uses:
             elif _maps_a_table(eqn, operands):
                 tables[eqn.outvars[0]] = found[0]
                 mapped.add(found[0])
-            elif operands[0] is not None and len(found) == 1 and (rows := _rows_read(eqn)):
+            elif (
+                operands[0] is not None and len(found) == 1 and (rows := primitives.rows_read(eqn))
+            ):
                 lookups.append(Lookup(found[0], rows))
             elif _is_ragged_product(eqn) and operands[0] is not None and len(found) == 1:
                 rows = math.prod(shape(eqn.invars[-1]))
@@ -98,25 +99,6 @@ def _maps_a_table(eqn: JaxprEqn, tables: Sequence[int | None]) -> bool:
 
 def _is_ragged_product(eqn: JaxprEqn) -> bool:
     return eqn.primitive is product_p and primitives.dtype(eqn.outvars[0]).kind == "f"
-
-
-def _rows_read(eqn: JaxprEqn) -> int:
-    """Zero for anything but a lookup by row."""
-    name, params = eqn.primitive.name, eqn.params
-    if name not in ("gather", "dynamic_slice") or params["slice_sizes"][:1] != (1,):
-        return 0
-    if name == "dynamic_slice":
-        return 1
-    numbers = params["dimension_numbers"]
-    by_row = 0 in numbers.start_index_map and not numbers.operand_batching_dims
-    return math.prod(shape(eqn.invars[1])[:-1]) if by_row and params["mode"] in _MODES else 0
-
-
-_MODES = (
-    GatherScatterMode.CLIP,
-    GatherScatterMode.FILL_OR_DROP,
-    GatherScatterMode.PROMISE_IN_BOUNDS,
-)
 
 
 @dataclasses.dataclass
@@ -177,7 +159,7 @@ def _rows(table: _Table, ids: jax.Array, offset: jax.Array) -> tuple[jax.Array, 
     """The rows nearest to `ids`, their ids, and which of `ids` are in range."""
     ids = ids.ravel() if ids.dtype.itemsize >= 4 else ids.ravel().astype(jnp.int32)
     nearest = jnp.clip(ids, 0, len(table.array) - 1)
-    rows = rows_at(table.array, nearest)
+    rows = table.array.at[nearest].get(mode="promise_in_bounds", wrap_negative_indices=False)
     # Without the barrier XLA may read the table again while updating another, and so must copy it.
     rows = jax.lax.optimization_barrier(rows)
     return table.function(rows + offset), nearest.astype(jnp.int32), ids == nearest

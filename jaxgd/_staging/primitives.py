@@ -140,6 +140,19 @@ def is_convolution(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "conv_general_dilated"
 
 
+def rows_read(eqn: JaxprEqn) -> int:
+    """From its first operand. Zero for anything but a lookup by row."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("gather", "dynamic_slice") or params["slice_sizes"][:1] != (1,):
+        return 0
+    if name == "dynamic_slice":
+        return 1
+    numbers = params["dimension_numbers"]
+    by_row = 0 in numbers.start_index_map and not numbers.operand_batching_dims
+    is_known = params["mode"].name in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
+    return math.prod(shape(eqn.invars[1])[:-1]) if by_row and is_known else 0
+
+
 def is_stop_gradient(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "stop_gradient"
 

@@ -1,7 +1,9 @@
-"""Puts convolutions in the one order of axes for which XLA has a fast CPU kernel.
+"""Rewrites two operations that XLA runs slowly on a CPU. No value changes.
 
-XLA does that itself, but not inside a loop, where any other order is ten times as slow. A gradient
-always has other orders.
+A convolution has a fast kernel for one order of axes. XLA reorders them itself, but not inside a
+loop, where any other order is ten times as slow; and a gradient always has other orders.
+
+A lookup of short rows in a large table is prefetched, for the reason given in `gathering`.
 """
 
 from collections.abc import Callable
@@ -12,12 +14,21 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxgd._staging import primitives
+from jaxgd._staging.gathering import is_prefetched, zero_after_prefetch
 from jaxgd._trees import Leaves
 
 T = TypeVar("T")
 
 
-def with_channels_last(compute: Callable[[], T]) -> T:
+def is_rewritten(eqn: JaxprEqn) -> bool:
+    """Or would be, once `vmap` has made a gather of a slice."""
+    if not primitives.rows_read(eqn):
+        return primitives.is_convolution(eqn)
+    table: Any = eqn.invars[0].aval
+    return is_prefetched(table) and eqn.params["slice_sizes"][1:] == table.shape[1:]
+
+
+def rewritten_for_cpu(compute: Callable[[], T]) -> T:
     closed, outputs = jax.make_jaxpr(compute, return_shape=True)()
     leaves = map(jax.numpy.asarray, _evaluate(closed.jaxpr, closed.consts, []))
     return jax.tree.unflatten(jax.tree.structure(outputs), leaves)
@@ -30,14 +41,21 @@ def _evaluate(jaxpr: Jaxpr, consts: Leaves, inputs: Leaves) -> Leaves:
         operands, body = list(map(read, eqn.invars)), primitives.jit_body(eqn)
         if primitives.is_convolution(eqn):
             outputs = [_channels_last(eqn, *operands)]
-        elif body is not None and any(
-            map(primitives.is_convolution, primitives.equations(body.jaxpr))
-        ):
+        elif is_rewritten(eqn) and eqn.primitive.name == "gather":
+            outputs = [_after_prefetch(eqn, *operands)]
+        elif body is not None and any(map(is_rewritten, primitives.equations(body.jaxpr))):
             outputs = _evaluate(body.jaxpr, body.consts, operands)
         else:
             outputs = primitives.applied(jaxpr, eqn, operands)
         values.update(zip(eqn.outvars, outputs))
     return list(map(read, jaxpr.outvars))
+
+
+def _after_prefetch(eqn: JaxprEqn, table: Any, indices: Any) -> jax.Array:
+    ids = indices[..., eqn.params["dimension_numbers"].start_index_map.index(0)]
+    ids = jax.numpy.clip(ids.astype(np.int32), 0, len(table) - 1)
+    zero = zero_after_prefetch(jax.lax.stop_gradient(table), ids).astype(indices.dtype)
+    return eqn.primitive.bind(table, indices + zero, **eqn.params)
 
 
 def _channels_last(eqn: JaxprEqn, image: Any, kernel: Any) -> jax.Array:
