@@ -95,7 +95,7 @@ def test_it_backs_off_from_where_the_loss_is_not_defined():
         assert_allclose(result.params, 1, rtol=1e-3)
     y = np.random.default_rng(0).exponential(0.01, 500)
     result = minimize(lambda s, y: jnp.log(s) + y / s, 10.0, y, batch_size=10, epochs=100)
-    assert y.mean() / 2 < result.params < 3 * y.mean()  # from a thousand times too high
+    assert_allclose(result.params, y.mean(), rtol=0.1)  # from a thousand times too high
 
 
 @pytest.mark.slow

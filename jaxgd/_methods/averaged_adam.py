@@ -26,6 +26,8 @@ from jaxgd._trees import Leaves, l1_norm, pytree, static
 
 _CLIP = 10  # root mean squares: one wild gradient, as near a pole, must not slow later steps
 _AVERAGING = 8  # the average forgets at a rate of (this + 1) / t
+# Damping wears off as t to this power: any faster, and steps stay too long to settle near a pole.
+_RECOVERY = 0.5
 
 
 class AveragedAdamState(NamedTuple):
@@ -81,7 +83,9 @@ class AveragedAdam(Method):
         here, limits = rows.take(params), rows.within(limits, params)
         usable, count = jnp.isfinite(outputs.value), state.steps + 1
         t = count.astype(jnp.float32)
-        damping = jnp.where(usable, jnp.minimum((1 + 2 / t) * state.damping, 1), state.damping / 2)
+        damping = jnp.where(
+            usable, jnp.minimum((1 + _RECOVERY / t) * state.damping, 1), state.damping / 2
+        )
         first = lambda: _first_distance(outputs.value, gradient)
         first_distance = first() if self.tables else jax.lax.cond(count == 1, first, lambda: 0 * t)
         regions = limits.regions(here, gradient) if limits.is_box else [None] * len(params)
