@@ -3,6 +3,7 @@
 import itertools
 import sys
 
+import jax
 import numpy as np
 import optax
 
@@ -36,6 +37,13 @@ def _network(count):
 def adam(count):
     task = _network(count)
     return lambda: task.fit(optimizer=optax.adam(1e-4), progress=False).loss
+
+
+def adam_from_jax(count):
+    """jaxgd keeps the start, and need not copy JAX's arrays to do so."""
+    task = _network(count)
+    start = jax.block_until_ready(jax.tree.map(jax.numpy.array, task.params))
+    return lambda: task._replace(params=start).fit(optimizer=optax.adam(1e-4), progress=False).loss
 
 
 def expert_adam(count):
@@ -72,7 +80,8 @@ def _repeat_seconds(call):
 
 def memory(scale):
     for name, work, count, most in (
-        ("mini-batch Adam", adam, 25_000_000 // scale, 5),
+        ("mini-batch Adam", adam_from_jax, 25_000_000 // scale, 5),
+        ("the same from NumPy", adam, 25_000_000 // scale, 5),
         ("the same by expert JAX", expert_adam, 25_000_000 // scale, None),
         ("full batch, nothing tuned", untuned, 10_000_000 // scale, 40),
     ):

@@ -6,7 +6,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+import jaxgd
 from jaxgd._data.shuffle import shuffled
+from jaxgd._staging import gathering
 
 shuffle = jax.jit(shuffled, static_argnums=3)
 
@@ -41,3 +43,11 @@ def test_places_and_neighbours_are_uniform(rows):
     first, second = permutations(rows, 200_000, jnp.arange(2)).T
     assert chisquare(np.bincount(first, minlength=rows)).pvalue > 1e-3
     assert chisquare(np.bincount((second - first) % rows, minlength=rows)[1:]).pvalue > 1e-3
+
+
+def test_prefetched_rows_are_each_visited_once():
+    x = np.random.default_rng(0).integers(0, 9, (110_003, 20)).astype(np.float32)
+    assert gathering.is_prefetched(x)
+    options = {"learning_rate": 1.0, "batch_size": 48, "epochs": 1}
+    result = jaxgd.minimize(lambda w, x: -(x @ w).sum(), np.zeros(20), x, **options)
+    np.testing.assert_array_equal(result.params, x.sum(0))

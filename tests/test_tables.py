@@ -18,6 +18,7 @@ import jaxgd
 from jaxgd._api import execute
 from jaxgd._loop import steps
 from jaxgd._objective.row_gradient import Part, merged
+from jaxgd._staging import gathering
 from tests.common import assert_same_run
 
 ROWS, WIDTH, SIZE = 4200, 8, 16
@@ -74,6 +75,7 @@ OPTIMIZERS = {
     "adagrad": (ADAGRAD, True),
     "injected": (optax.inject_hyperparams(optax.adagrad)(0.1), True),
     "clipped": (optax.chain(optax.clip_by_global_norm(0.05), optax.clip(0.01), SGD), True),
+    "rounded": (optax.stateless_with_tree_map(lambda g, _: (g * 99).astype(int) / -990.0), True),
     "sign": (optax.sign_sgd(0.01), True),
     "partition": (optax.partition({"table": ADAGRAD, "head": optax.adam(0.1)}, LABELS), True),
     "still": (optax.partition({"table": optax.set_to_zero(), "head": SGD}, LABELS), True),
@@ -81,7 +83,7 @@ OPTIMIZERS = {
     "adam": (optax.adam(0.1), False),
     "decay": (optax.chain(optax.add_decayed_weights(0.1), SGD), False),
     "trust ratio": (optax.chain(optax.scale_by_trust_ratio(), optax.sgd(1e-3)), False),
-    "centred": (optax.chain(optax.centralize(), optax.clip_by_block_rms(1e-4), SGD), None),
+    "block mean": (optax.chain(optax.clip_by_block_rms(1e-4), SGD), True),
     "noise": (optax.noisy_sgd(0.1, key=0), False),
 }
 
@@ -92,7 +94,7 @@ def test_rows_are_used_only_where_the_dense_result_is_kept(name, problems):
     result = jaxgd.minimize(pairs, START, DATA, optimizer=optimizer, **IN_ORDER)
     params, norm = dense(pairs, optimizer)
     assert_close((result.params, result.history.grad_norm[-1]), (params, norm))
-    assert by_rows in (None, problems[0].method.tables == (1,))
+    assert (problems[0].method.tables == (1,)) == by_rows
 
 
 LOOKUPS = {
@@ -120,6 +122,15 @@ def test_each_kind_of_lookup_keeps_the_dense_result_with_ids_out_of_range(name, 
     reference = loss if wrap is not jaxgd.per_example else jax.vmap(loss, (None, 0, 0))
     assert_close(result.params, dense(reference, ADAGRAD, data)[0])
     assert (problems[0].method.tables == (1,)) == by_rows
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example], ids=["batch", "row"])
+def test_a_table_that_is_prefetched_keeps_the_dense_result(wrap):
+    start = START | {"table": np.tile(START["table"], (64, 1))}
+    assert gathering.is_prefetched(jnp.asarray(start["table"]))
+    result = jaxgd.minimize(wrap(pairs), start, DATA, optimizer=ADAGRAD, **IN_ORDER)
+    expected = dense(pairs, ADAGRAD, start=start)[0]
+    assert_close((result.params, result.loss), (expected, pairs(expected, *DATA).mean()))
 
 
 def test_flax_and_equinox_embeddings_go_by_rows(problems):

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,26 +19,21 @@ from jaxgd._api.call import (
     refuse_unworkable,
 )
 from jaxgd._api.held_out import held_out_of
+from jaxgd._api.methods import MethodBuilder
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._backend import is_staging
 from jaxgd._data import plan
-from jaxgd._data.loader import Loader, Shapes
 from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._data.placement import Placement, default_platform, own_placement, requested_placement
-from jaxgd._data.rows import Resident, Rows
 from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import Problem, Settings
 from jaxgd._loop.state import Clock
-from jaxgd._methods.choice import choose_method
-from jaxgd._methods.contract import Method
-from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate, traced_method
+from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate
 from jaxgd._objective.constraints import build_limits
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
-from jaxgd._objective.loader_pass import LoaderObjective
-from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, Objective, full_precision
+from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, full_precision
 from jaxgd._objective.params import split_params
-from jaxgd._objective.tables import worth_updating_by_rows
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
 from jaxgd._run.begin import Start
@@ -103,29 +96,10 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         evaluation = builder.evaluation(source)
         held_out, held_out_sources = held_out_of(builder, validation)
         rows = source.rows(placement, split=batching.is_full)
-
-        def method_for(objective: Objective, batches: list[Rows]) -> Method:
-            losses = [Loss(objective, batch, context) for batch in batches]
-            tables = (
-                frozenset() if batching.is_full else worth_updating_by_rows(losses, params, limits)
-            )
-            if optimizer is None and rate is None:
-                return choose_method(Loss(on_all_rows, rows, context), params, exact, tables)
-            method = traced_method(optimizer, rate, layout, params, losses, limits)
-            # Bounds apply to a row's whole update, and a loader's loop measures every gradient.
-            repeats = not limits.is_box and source.live_loader is None
-            return method.by_rows(tables, layout.trained_tree(params), repeats)
-
-        for_batch = None
-        if (loader := source.live_loader) is not None:
-            for_batch = _for_batch(loader, on_batches, method_for, placement)
-            method = for_batch(loader.largest)[1]
-        elif batching.is_full:
-            method = method_for(on_batches, [rows])
-        else:
-            sizes = sorted({batching.size, batching.last_size})
-            shapes = map(source.dataset.shapes, sizes)
-            method = method_for(on_batches, [Resident(some, placement.mesh) for some in shapes])
+        loss = Loss(on_all_rows, rows, context)
+        method, for_batch = MethodBuilder(
+            optimizer, rate, layout, params, limits, loss, exact, source, batching, placement
+        ).build(on_batches)
 
     on_batches, on_all_rows, evaluation, method, limits, start = placement.put(
         (on_batches, on_all_rows, evaluation, method, limits, Start(params, model, seed))
@@ -134,13 +108,11 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
     traced = is_staging() or is_traced((parts, rule.tolerance))
     sources = [source, *held_out_sources]
     reads_loader = any(each.live_loader is not None for each in sources)
-    on_host = not traced and (
-        reads_loader
-        or (
-            placement.mesh is None and plan.keeps_books_on_host(placement.platform, cost.parameters)
-        )
+    is_near = placement.mesh is None and plan.keeps_books_on_host(
+        placement.platform, cost.parameters
     )
-    host_algebra = loader is not None or plan.does_algebra_on_host(cost.parameters, len(params))
+    on_host = not traced and (reads_loader or is_near)
+    host_algebra = bool(for_batch) or plan.does_algebra_on_host(cost.parameters, len(params))
     steps = 0 if method.traits.is_monotone else int(budget.end(batching.steps))
     gathers = placement.platform == "cpu" and not batching.is_full
     settings = Settings(
@@ -179,25 +151,6 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         for_batch=for_batch,
     )
     return Prepared(problem, start, budget, layout, placement, sources)
-
-
-def _for_batch(
-    loader: Loader,
-    objective: Objective,
-    method_for: Callable[[Objective, list[Rows]], Method],
-    placement: Placement,
-) -> Callable[[Shapes], tuple[Objective, Method]]:
-    """An optimizer that evaluates the loss itself is traced for each shape, as the loss is."""
-
-    @functools.cache
-    def for_batch(shapes: Shapes) -> tuple[Objective, Method]:
-        assert isinstance(objective, LoaderObjective)
-        size = shapes[0][0]
-        dataset = dataclasses.replace(loader.dataset, leaves=loader.outline(shapes, size))
-        traced = objective.on(shapes)
-        return traced, placement.put(method_for(traced, [Resident(dataset.shapes(size))]))
-
-    return for_batch
 
 
 def _as_array(number: Tree) -> np.ndarray:

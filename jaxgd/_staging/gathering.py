@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxgd._backend import Array, is_key
 
-_UNROLLED = range(
-    6, 33
-)  # elements in a row; longer ones are copied as vectors, if lightly optimized
+# Elements in a row. Longer ones are copied as vectors, if compiled with `Effort.LIGHT`.
+_UNROLLED = range(6, 33)
 _CACHE_LINE, _UNCACHED_FROM = 64, 2**23  # bytes
 
 

@@ -158,7 +158,8 @@ def _in_idle_rows(eqn: JaxprEqn, operands: list[_Value]) -> _Value:
 
 def _is_linear(eqn: JaxprEqn, operands: list[_Value]) -> bool:
     name, varying = eqn.primitive.name, [value for value in operands if value.table is not None]
-    if not all(value.is_linear for value in varying):
+    is_inexact = jnp.issubdtype(primitives.dtype(eqn.outvars[0]), jnp.inexact)
+    if not (is_inexact and all(value.is_linear for value in varying)):
         return False
     if name in ("mul", "div"):
         return len(varying) == 1 and (name == "mul" or operands[1].table is None)
