@@ -45,7 +45,8 @@ def test_places_and_neighbours_are_uniform(rows):
     assert chisquare(np.bincount((second - first) % rows, minlength=rows)[1:]).pvalue > 1e-3
 
 
-def test_prefetched_rows_are_each_visited_once():
+def test_prefetched_rows_are_each_visited_once(monkeypatch):
+    monkeypatch.setattr(gathering, "_PREFETCH_PAYS", True)
     x = np.random.default_rng(0).integers(0, 9, (110_003, 20)).astype(np.float32)
     assert gathering.is_prefetched(x)
     options = {"learning_rate": 1.0, "batch_size": 48, "epochs": 1}

@@ -125,7 +125,8 @@ def test_each_kind_of_lookup_keeps_the_dense_result_with_ids_out_of_range(name, 
 
 
 @pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example], ids=["batch", "row"])
-def test_a_table_that_is_prefetched_keeps_the_dense_result(wrap):
+def test_a_table_that_is_prefetched_keeps_the_dense_result(wrap, monkeypatch):
+    monkeypatch.setattr(gathering, "_PREFETCH_PAYS", True)
     start = START | {"table": np.tile(START["table"], (64, 1))}
     assert gathering.is_prefetched(jnp.asarray(start["table"]))
     result = jaxgd.minimize(wrap(pairs), start, DATA, optimizer=ADAGRAD, **IN_ORDER)

@@ -16,10 +16,12 @@ from jaxgd._backend import Array, is_key
 # Elements in a row. Longer ones are copied as vectors, if compiled with `Effort.LIGHT`.
 _UNROLLED = range(6, 33)
 _CACHE_LINE, _UNCACHED_FROM = 64, 2**23  # bytes
+# Older XLA spreads a block's gather over the cores to more effect, and a prefetch only slows it.
+_PREFETCH_PAYS = jax.__version_info__ >= (0, 12)
 
 
 def is_prefetched(array: Array | jax.ShapeDtypeStruct) -> bool:
-    if is_key(array) or array.size * array.dtype.itemsize < _UNCACHED_FROM:
+    if not _PREFETCH_PAYS or is_key(array) or array.size * array.dtype.itemsize < _UNCACHED_FROM:
         return False
     return math.prod(array.shape[1:]) in _UNROLLED and array.size < 2**31  # to index it flat
 
