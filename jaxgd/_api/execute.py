@@ -14,6 +14,7 @@ from jaxgd._api.first_state import first_state
 from jaxgd._api.prepare import Prepared, prepare
 from jaxgd._checkpoint.saving import Saving, checked_checkpoint
 from jaxgd._loop.state import State
+from jaxgd._methods.choice import is_own_method
 from jaxgd._result.messages import Notes
 from jaxgd._result.record import Record
 from jaxgd._result.result import Result
@@ -52,7 +53,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         sign=call.sign,
         exact=prepared.problem.is_exact,
         has_verdict=prepared.problem.tolerance is not None,
-        own_method=call.optimizer is None and call.learning_rate is None,
+        own_method=is_own_method(call.optimizer, call.learning_rate),
         plain_descent=call.optimizer is None,
         default_budget=prepared.budget.is_default,
         needs_rate=prepared.problem.limits.prox is not None,

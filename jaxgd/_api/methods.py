@@ -9,7 +9,7 @@ from jaxgd._data.loader import Loader, Shapes
 from jaxgd._data.placement import Placement
 from jaxgd._data.rows import Batching, Resident, Rows
 from jaxgd._data.source import Source
-from jaxgd._methods.choice import choose_method
+from jaxgd._methods.choice import choose_method, is_own_method
 from jaxgd._methods.contract import Method
 from jaxgd._methods.optimizer_tracer import traced_method
 from jaxgd._objective.layout import Layout
@@ -61,8 +61,8 @@ class MethodBuilder:
         params, limits, tables = self.params, self.limits, frozenset[int]()
         if not self.batching.is_full:
             tables = worth_updating_by_rows(losses, params, limits)
-        if self.optimizer is None and self.rate is None:
-            return choose_method(self.loss, params, self.is_exact, tables)
+        if is_own_method(self.optimizer, self.rate):
+            return choose_method(self.optimizer, self.loss, params, limits, self.is_exact, tables)
         method = traced_method(self.optimizer, self.rate, self.layout, params, losses, limits)
         # Bounds apply to a row's whole update, and a loader's loop measures every gradient.
         repeats = not limits.is_box and self.source.live_loader is None

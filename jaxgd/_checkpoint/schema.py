@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgd._backend import is_key, to_host
 from jaxgd._methods.averaged_adam import AveragedAdam
+from jaxgd._methods.bfgs import BFGS
 from jaxgd._methods.contract import Method
 from jaxgd._methods.lbfgs import LBFGS
 from jaxgd._methods.newton import Newton
@@ -89,6 +90,12 @@ _METHODS: dict[type, Table] = {
         "newton/curvatures": "method.search.eigen.curvatures",
         "newton/flat": "method.search.eigen.flat",
         "newton/radius": "method.search.radius",
+        **_EVALUATION,
+    },
+    BFGS: {
+        "bfgs/age": "method.search.age",
+        "bfgs/failures": "method.search.failures",
+        "bfgs/inverse": "method.search.inverse",
         **_EVALUATION,
     },
     LBFGS: {

@@ -88,6 +88,13 @@ def checked_rate(rate: Any, steps_per_epoch: int) -> Any:
 def checked_optimizer(optimizer: Any, rate: Any) -> Any:
     if optimizer is None:
         return None
+    if isinstance(optimizer, str):
+        if rate is not None:
+            raise ValueError(
+                f"optimizer={optimizer!r} takes no learning_rate: jaxgd's own methods choose their"
+                " steps. For one of optax's, pass it itself: optimizer=optax.adam."
+            )
+        return optimizer
     if _is_transformation(optimizer):
         if rate is not None:
             raise ValueError(

@@ -99,6 +99,11 @@ def _about_stall(ending: Ending, optimum: str) -> str:
                 else "Use float64 parameters and data, with jax_enable_x64."
             )
             return f"Rounding in the loss leaves {name} unresolved. {remedy}"
+        case Cause.KINK:
+            return (
+                f"It is at a kink of the loss, and the gradients nearby neither show a {optimum}"
+                " nor lead on. The point may well be good; for a verdict, smooth the kink."
+            )
         case _:
             precision = "" if ending.is_float64 else " It may also need float64."
             return f"The loss may have a kink, which needs smoothing, or no {optimum}.{precision}"

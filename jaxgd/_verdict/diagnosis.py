@@ -42,6 +42,8 @@ class Cause(enum.IntEnum):
     SADDLE = 9
     RUNAWAY = 10
     UNRESOLVED = 11
+    KINK = 12
+    INFEASIBLE = 13
 
 
 class Diagnosis(NamedTuple):

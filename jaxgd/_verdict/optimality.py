@@ -43,11 +43,13 @@ class Standard(NamedTuple):
 
 class Doubt(enum.IntEnum):
     NONE = 0
-    SLOPE = 1  # the loss goes on falling, or has a kink
+    SLOPE = 1  # the loss goes on falling
     SADDLE = 2
     FLAT = 3
     RUNAWAY = 4
     UNRESOLVED = 5
+    KINK = 6
+    INFEASIBLE = 7
 
 
 class Report(NamedTuple):
