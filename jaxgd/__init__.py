@@ -9,6 +9,7 @@ from jaxgd._api.sweep import sweep
 from jaxgd._api.textbook import gradient_descent
 from jaxgd._checkpoint.loading import load
 from jaxgd._data.sparse import SparseRows
+from jaxgd._loss_forms import per_example
 from jaxgd._methods.lazy import lazy
 from jaxgd._options import (
     Callback,
@@ -17,7 +18,6 @@ from jaxgd._options import (
     Extras,
     Validation,
     by_epoch,
-    per_example,
 )
 from jaxgd._result.history import History
 from jaxgd._result.result import Result

@@ -1,45 +1,9 @@
 """The small values that describe a call beyond its loss, parameters and data."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
-
-import jax
-
-_JITTED = type(jax.jit(abs))
-
-
-class per_example:
-    """Mark a loss as written for one row.
-
-    The result takes a batch and returns one value per row. Because its rows are known to be
-    independent, jaxgd may work through large data in chunks.
-
-    ```python
-    @jaxgd.per_example
-    def loss(p, x, y):
-        return (x @ p["w"] + p["b"] - y) ** 2 / 2
-    ```
-    """
-
-    def __init__(self, loss: Callable[..., Any]) -> None:
-        if not callable(loss):
-            raise TypeError(f"per_example decorates a function, but was given {loss!r}.")
-        self.one_row: Callable[..., Any] = loss.one_row if isinstance(loss, per_example) else loss
-        functools.update_wrapper(self, loss, updated=())
-
-    def __call__(self, params: Any, *batch: Any, **shared: Any) -> Any:
-        return jax.vmap(lambda *row: self.one_row(params, *row, **shared))(*batch)
-
-
-def without_jit(loss: Any) -> Any:
-    """The `per_example` loss inside any `jit`, which changes nothing but would hide its mark."""
-    inner = loss
-    while isinstance(inner, _JITTED):
-        inner = getattr(inner, "__wrapped__", None)
-    return inner if isinstance(inner, per_example) else loss
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,9 @@ import numpy as np
 from jaxgd import losses, stop
 from jaxgd._api.minimize import minimize
 from jaxgd._data.buffers import converted
+from jaxgd._loss_forms import per_example
 from jaxgd._optional import require
-from jaxgd._options import Constraints, Extras, per_example
+from jaxgd._options import Constraints, Extras
 from jaxgd._status import Status
 from jaxgd._warnings import ConvergenceWarning, outside_level
 

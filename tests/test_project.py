@@ -16,7 +16,7 @@ matplotlib.use("Agg")
 blocks = lambda page: re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blocks(page)]
 LAYERS = [
-    "_version _warnings _optional _backend _status _options _checks losses",
+    "_version _warnings _optional _backend _status _options _loss_forms _checks losses",
     "_trees",
     "_staging stop",
     "_data",

@@ -13,7 +13,8 @@ from jaxgd import stop
 from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
-from jaxgd._options import Constraints, Extras, per_example, without_jit
+from jaxgd._loss_forms import form_of
+from jaxgd._options import Constraints, Extras
 from jaxgd._status import MOST_STEPS
 from jaxgd._trees import Tree, is_traced
 
@@ -70,7 +71,7 @@ def checked_extras(call: Call) -> Extras:
         raise TypeError(f"args must be a tuple, such as (value,), but is {extras.args!r:.80}.")
     if call.grad is not None and extras.weights is not None:
         raise ValueError("grad would not see the weights. Put them in data and use them in both.")
-    by_rows = isinstance(without_jit(call.loss), per_example)
+    by_rows = form_of(call.loss).is_per_example
     if extras.state is not None and (by_rows or extras.chunk_size):
         raise ValueError(
             "Model state belongs to a whole batch, so it cannot be used with per_example or"

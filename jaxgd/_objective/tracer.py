@@ -15,9 +15,10 @@ from jaxgd._data.integers import refuse_rounded_integers
 from jaxgd._data.plan import RowCost
 from jaxgd._data.ragged import with_traced_storage
 from jaxgd._data.rows import Chunking
+from jaxgd._loss_forms import form_of
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
-from jaxgd._options import Extras, per_example, without_jit
+from jaxgd._options import Extras
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.derivatives import Derivative
 from jaxgd._staging.meshes import trace_on_mesh
@@ -46,12 +47,9 @@ class LossTracer:
     )
     _warned: bool = dataclasses.field(default=False, init=False)
 
-    def __post_init__(self) -> None:
-        self.loss = without_jit(self.loss)
-
     @property
     def per_example(self) -> bool:
-        return isinstance(self.loss, per_example)
+        return form_of(self.loss).is_per_example
 
     def objective(self, sizes: Iterable[int], chunking: Chunking, platform: str) -> Objective:
         """For use on any of `sizes` rows."""
@@ -127,8 +125,7 @@ class LossTracer:
         return function(layout.restore(params), *arguments, *self.extras.args, **keywords)
 
     def _outputs(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
-        loss = self.loss.one_row if isinstance(self.loss, per_example) else self.loss
-        returned = self._call(loss, params, batch, context)
+        returned = self._call(form_of(self.loss).function, params, batch, context)
         returns_state = self.extras.state is not None
         expected = ["value"] + ["state"] * returns_state + ["aux"] * self.extras.aux
         returned = returned if isinstance(returned, tuple) else (returned,)
