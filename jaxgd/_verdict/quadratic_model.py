@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, select, while_loop
+from jaxgd._objective.conjugate_gradients import Solve, conjugate_gradients
 from jaxgd._objective.curvature import Eigen, decompose
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.preconditioner import precondition
 from jaxgd._objective.random_vectors import random_vector
 from jaxgd._verdict import corners
-from jaxgd._verdict.conjugate_gradients import Solve, conjugate_gradients
 from jaxgd._verdict.tolerances import CLEAR_CURVATURE
 
 # Conjugate gradients never shrink a residual's part along a negative curvature, and that of a

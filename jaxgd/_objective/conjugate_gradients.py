@@ -1,7 +1,7 @@
-"""Preconditioned conjugate gradients (Hestenes and Stiefel, 1952), for what the solve reveals.
+"""Preconditioned conjugate gradients (Hestenes and Stiefel, 1952).
 
-It keeps the fall of the quadratic and the softest direction met, not the solution, and it stops at
-negative curvature, as Steihaug's (1983) does.
+It keeps the fall of the quadratic and the softest direction met, and the solution only if asked.
+It stops at negative curvature, as Steihaug's (1983) does.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ class Solve(NamedTuple):
     gain: Scalar  # rises to vector @ inverse(matrix) @ vector / 2
     softest: Array
     least_curvature: Scalar
+    solution: Array  # empty, unless it is kept
 
 
 def conjugate_gradients(
@@ -27,6 +28,7 @@ def conjugate_gradients(
     precondition: Callable[[Array], Array],
     vector: Array,
     done: Callable[[Solve], Scalar],
+    keeps_solution: bool = False,
 ) -> Solve:
     xp = namespace(vector)
 
@@ -48,6 +50,7 @@ def conjugate_gradients(
             solve.gain + distance * solve.residual_product / length / 2,
             select(curvature < solve.least_curvature, unit, solve.softest),
             xp.minimum(curvature, solve.least_curvature),
+            solve.solution + distance * unit if keeps_solution else solve.solution,
         )
 
     def unfinished(solve: Solve) -> Scalar:
@@ -56,5 +59,8 @@ def conjugate_gradients(
 
     direction, zero = precondition(vector), xp.zeros((), vector.dtype)
     softest = xp.zeros(vector.shape, vector.dtype)
-    start = Solve(xp.int32(0), vector, direction, vector @ direction, zero, softest, zero + xp.inf)
+    solution = xp.zeros(len(vector) if keeps_solution else 0, vector.dtype)
+    start = Solve(
+        xp.int32(0), vector, direction, vector @ direction, zero, softest, zero + xp.inf, solution
+    )
     return while_loop(unfinished, iterate, start)
