@@ -9,7 +9,7 @@ from jaxgd._api.sweep import sweep
 from jaxgd._api.textbook import gradient_descent
 from jaxgd._checkpoint.loading import load
 from jaxgd._data.sparse import SparseRows
-from jaxgd._loss_forms import per_example
+from jaxgd._loss_forms import least_squares, per_example
 from jaxgd._methods.lazy import lazy
 from jaxgd._options import (
     Callback,
@@ -45,6 +45,7 @@ __all__ = [
     "diagnostics",
     "gradient_descent",
     "lazy",
+    "least_squares",
     "load",
     "losses",
     "maximize",

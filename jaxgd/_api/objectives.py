@@ -108,12 +108,11 @@ class ObjectiveBuilder:
         group = plan.batches_at_once(size, self.cost, platform, source.is_streamed)
         # Foreign code may have no rule for `vmap`, and a custom derivative may call some.
         vectorized = batch.is_twice_differentiable
-        # A loss with a value for each row is taken to accept a short batch of them.
-        is_scalar = not batch.losses[size].outputs.value.shape
         return InBatches(
             size,
             group=group if self.placement.mesh is None or source.is_streamed else 1,
             vectorized=vectorized,
             gradients_vectorized=plan.vectorizes_gradients(size, self.cost),
-            drop_last=self.batching.drop_last and is_scalar,
+            # A loss with a value for each row is taken to accept a short batch of them.
+            drop_last=self.batching.drop_last and not batch.has_value_per_row(size),
         )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace
+from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace, select
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 
@@ -78,9 +78,19 @@ def equilibrated_eigen(landscape: Landscape, x: Array, free: Array) -> Eigen:
 
 
 def decompose(
-    landscape: Landscape, x: Array, value: Scalar, region: Region, last: Eigen, afresh: Scalar
+    landscape: Landscape,
+    x: Array,
+    value: Scalar,
+    region: Region,
+    last: Eigen,
+    afresh: Scalar,
+    largest: Array | None = None,
 ) -> Eigen:
-    """The Hessian at `x`, measured along the eigenvectors of the `last` one unless `afresh`."""
+    """The Hessian at `x`, measured along the eigenvectors of the `last` one unless `afresh`.
+
+    `largest` limits the new scale. By default it only grows slowly, since a parameter whose
+    curvature fades is heading for a plateau.
+    """
     xp = landscape.xp
     identity = xp.eye(len(x), dtype=x.dtype)
     scale, basis = last.scale, xp.where(afresh, identity, last.basis)
@@ -91,9 +101,10 @@ def decompose(
     change = cond(
         afresh,
         lambda: xp.where(flat, scale_without_curvature(x, value, region.slope) / scale, change),
-        # A parameter whose curvature fades is heading for a plateau, so its scale grows slowly.
-        lambda: xp.where(flat, 1, xp.minimum(change, _FASTEST_SCALE_GROWTH)),
+        lambda: xp.where(flat, 1, change),
     )
+    growth = select(afresh, xp.inf, _FASTEST_SCALE_GROWTH) if largest is None else largest / scale
+    change = xp.minimum(change, growth)
     scale, basis, hessian = cond(
         afresh | (xp.maximum(change, 1 / change).max() > _RESCALE_BEYOND),
         lambda: (scale * change, identity, _scaled(change, on_axes)),

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgd._backend import namespace
 from jaxgd._data.loader_rows import LoaderRows
+from jaxgd._objective.jacobians import on_each, pushforward
 from jaxgd._objective.loader_pass import LoaderPass
 from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
 from jaxgd._staging.cache import Effort, RecentlyUsed, bound
@@ -35,9 +36,11 @@ def gradient_program(loss: Loss, params: Leaves) -> bound[tuple[Outputs, Leaves]
     return _program(gradient, loss, tiny=_is_tiny(loss, params, _TINY_GRADIENT))
 
 
-def hessian_program(loss: Loss, params: Leaves, size: int) -> bound[Leaves]:
-    """For a use of about `size` products."""
-    return _program(hessian_products, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / size))
+def products_program(
+    function: Callable[[Loss, Leaves, Leaves], Leaves], loss: Loss, params: Leaves, size: int
+) -> bound[Leaves]:
+    """For `hessian_products` or its like, in a problem of `size` parameters."""
+    return _program(function, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / min(size, 256)))
 
 
 def _program(function: Callable[..., T], loss: Loss, tiny: bool) -> bound[T]:
@@ -79,17 +82,17 @@ def hessian_products(loss: Loss, params: Leaves, vectors: Leaves) -> Leaves:
 
     It takes one pass over the data, by forward-over-reverse differentiation (Pearlmutter, 1994).
     """
-    objective, count = loss.objective, len(vectors[0])
-    at_once = max(1, _WORKING_ELEMENTS // max(objective.widest(loss.rows.count), 1))
+    objective, at_once = loss.objective, products_at_once(loss)
 
     def on_chunk(chunk: Leaves, context: Context) -> Leaves:
         slope = lambda params: objective.mean_and_gradient(params, chunk, context)[1]
         times = lambda vector: jax.jvp(slope, (params,), (vector,))[1]
-        if count == 1:
-            return [leaf[None] for leaf in times([leaf[0] for leaf in vectors])]
-        if count <= at_once:
-            return jax.vmap(times)(vectors)
-        return jax.lax.map(times, vectors, batch_size=at_once)
+        is_single = len(vectors[0]) == 1
+        return on_each(times if is_single else pushforward(slope, params), vectors, at_once)
 
     with full_precision(objective.platform):
         return loss.average(on_chunk)
+
+
+def products_at_once(loss: Loss) -> int:
+    return max(1, _WORKING_ELEMENTS // max(loss.objective.widest(loss.rows.count), 1))

@@ -168,7 +168,8 @@ class Landscape:
 
     @functools.cached_property
     def _products(self) -> bound[Leaves]:
-        return derivatives.hessian_program(self._trusted, self.like, min(self.size, DENSE_AT_MOST))
+        products = derivatives.hessian_products
+        return derivatives.products_program(products, self._trusted, self.like, self.size)
 
     @functools.cached_property
     def _gradient(self) -> bound[tuple[Outputs, Leaves]]:
@@ -207,6 +208,6 @@ class Landscape:
         if self.sample_rows is None:
             return self
         assert isinstance(self.loss.rows, Resident)
-        return Landscape(
+        return type(self)(
             self.loss.on(self.loss.rows.sample(self.sample_rows)), self.limits, self.like
         )

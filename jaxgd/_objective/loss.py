@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxgd._backend import Scalar
 from jaxgd._data.rows import Chunking, Rows, average
+from jaxgd._loss_forms import half_mean_square
+from jaxgd._objective.jacobians import gradient_of
 from jaxgd._staging.analysis import Profile, profile
 from jaxgd._staging.cpu_rewrites import rewritten_for_cpu
 from jaxgd._staging.traced import Traced
@@ -57,10 +59,14 @@ class Objective:
     weighted: bool = static()  # if so the last data leaf holds weights, scaled to a mean of one
     chunking: Chunking = static()
     platform: str = static()
+    least_squares: bool = static()  # if so a value has a last axis, of residuals
 
     @property
     def per_example(self) -> bool:
         return ONE_ROW in self.losses
+
+    def has_value_per_row(self, rows: int) -> bool:
+        return self.per_example or len(self.losses[rows].outputs.value.shape) > self.least_squares
 
     @property
     def dtype(self) -> np.dtype:
@@ -80,13 +86,17 @@ class Objective:
         return any(found.has_callback for found in self._profiles)
 
     @property
+    def has_custom_vjp(self) -> bool:
+        return any(found.has_custom_vjp for found in self._profiles)
+
+    @property
     def has_while(self) -> bool:
         return any(found.has_while for found in self._profiles)
 
     @property
     def is_twice_differentiable(self) -> bool:
         """Whether autodiff can differentiate the gradient that a step uses."""
-        return not any(found.has_callback or found.has_custom_vjp for found in self._profiles)
+        return not (self.has_callback or self.has_custom_vjp)
 
     @property
     def hides_its_gradient(self) -> bool:
@@ -106,8 +116,14 @@ class Objective:
         return compute()
 
     def mean(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
-        call = lambda traced, data, context, _: (traced(params, data, context), None, None)
-        return self.mean_of(call, batch, context, None)[0]
+        return self.mean_of(_at(params), batch, context, None)[0]
+
+    def residuals(self, params: Leaves, batch: Leaves, context: Context) -> jax.Array:
+        """Of a least-squares loss, with their weights: the loss is half their mean square."""
+        residuals = self._on_each_row(_at(params), batch, context, None)[0].value
+        if not self.weighted:
+            return residuals
+        return residuals * jnp.sqrt(batch[-1]).astype(residuals.dtype)[:, None]
 
     def mean_of(
         self, call: Callable[..., Tree], batch: Leaves, context: Context, more: Tree
@@ -116,18 +132,25 @@ class Objective:
 
         For a `per_example` loss, `more` and the first of those have an axis of rows.
         """
+        (values, state, aux), *rest = self._on_each_row(call, batch, context, more)
+        if self.least_squares:
+            values = half_mean_square(values)
+        if self.weighted:
+            values = values * batch[-1].astype(values.dtype)
+        return Outputs(values.mean(), state, aux), rest[0], rest[1]
+
+    def _on_each_row(
+        self, call: Callable[..., Tree], batch: Leaves, context: Context, more: Tree
+    ) -> tuple[Outputs, Tree, Tree]:
         data = batch[:-1] if self.weighted else batch
         if self.per_example:
             key = None if context.key is None else jax.random.split(context.key, _count(batch))
             one_row = functools.partial(call, self.losses[ONE_ROW])
             each_row = jax.vmap(one_row, (0, Context(0, None, None), 0), (0, 0, None))  # type: ignore[arg-type]
-            (values, state, aux), *rest = each_row(data, context._replace(key=key), more)
-            aux = jax.tree.map(lambda leaf: leaf.mean(0), aux)
-        else:
-            (values, state, aux), *rest = call(self.losses[_count(batch)], data, context, more)
-        if self.weighted:
-            values = values * batch[-1].astype(values.dtype)
-        return Outputs(values.mean(), state, aux), rest[0], rest[1]
+            outputs, first, second = each_row(data, context._replace(key=key), more)
+            aux = jax.tree.map(lambda leaf: leaf.mean(0), outputs.aux)
+            return outputs._replace(aux=aux), first, second
+        return call(self.losses[_count(batch)], data, context, more)
 
     def mean_and_gradient(
         self, params: Leaves, batch: Leaves, context: Context
@@ -138,8 +161,12 @@ class Objective:
             gradient = self.gradients[_count(batch)](params, batch, context)
         else:
             value_first = lambda params: ((out := self.mean(params, batch, context)).value, out)
-            gradient, outputs = jax.grad(value_first, has_aux=True)(params)
+            gradient, outputs = gradient_of(value_first, params, self.has_while)
         return outputs, [jnp.conj(leaf) for leaf in gradient]
+
+
+def _at(params: Leaves) -> Callable[..., Tree]:
+    return lambda traced, data, context, _: (traced(params, data, context), None, None)
 
 
 def _count(batch: Leaves) -> int:

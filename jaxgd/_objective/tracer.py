@@ -15,7 +15,7 @@ from jaxgd._data.integers import refuse_rounded_integers
 from jaxgd._data.plan import RowCost
 from jaxgd._data.ragged import with_traced_storage
 from jaxgd._data.rows import Chunking
-from jaxgd._loss_forms import form_of
+from jaxgd._loss_forms import as_real_rows, form_of, half_mean_square
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
 from jaxgd._options import Extras
@@ -51,12 +51,18 @@ class LossTracer:
     def per_example(self) -> bool:
         return form_of(self.loss).is_per_example
 
+    @property
+    def least_squares(self) -> bool:
+        """Whether the traces give residuals. Those say nothing of a maximum."""
+        return form_of(self.loss).is_least_squares and self.sign > 0
+
     def objective(self, sizes: Iterable[int], chunking: Chunking, platform: str) -> Objective:
         """For use on any of `sizes` rows."""
         sizes = sorted({part for size in sizes for part in chunking.sizes(size)})
         losses = {size: self._loss_on(size) for size in ([ONE_ROW] if self.per_example else sizes)}
         gradients = {size: self._gradient_on(size) for size in sizes if self.grad is not None}
-        return Objective(losses, gradients, self.dataset.weighted, chunking, platform)
+        weighted = self.dataset.weighted
+        return Objective(losses, gradients, weighted, chunking, platform, self.least_squares)
 
     def on_rows_like(self, leaves: Leaves) -> "LossTracer":
         """For data of the same structure, whose rows may have other shapes."""
@@ -89,12 +95,14 @@ class LossTracer:
                 and crosses_rows(traced.program, rows, len(self.params), later)
             ):
                 self._warned = True
-                warnings.warn(
+                mistake = (
                     f"{self.name} combines shapes ({rows},) and ({rows}, 1) into ({rows}, {rows}),"
                     " which compares every prediction with every target. Flatten the column with"
-                    " .ravel().",
-                    stacklevel=outside_level(),
+                    " .ravel()."
                 )
+                if traced.outputs.value.shape == (rows, rows):  # those are its residuals
+                    raise ValueError(mistake)
+                warnings.warn(mistake, stacklevel=outside_level())
         return self._traces[rows]
 
     def _gradient_on(self, rows: int) -> Traced:
@@ -125,7 +133,8 @@ class LossTracer:
         return function(layout.restore(params), *arguments, *self.extras.args, **keywords)
 
     def _outputs(self, params: Leaves, batch: Leaves, context: Context) -> Outputs:
-        returned = self._call(form_of(self.loss).function, params, batch, context)
+        form = form_of(self.loss)
+        returned = self._call(form.function, params, batch, context)
         returns_state = self.extras.state is not None
         expected = ["value"] + ["state"] * returns_state + ["aux"] * self.extras.aux
         returned = returned if isinstance(returned, tuple) else (returned,)
@@ -133,14 +142,32 @@ class LossTracer:
             raise TypeError(
                 f"{self.name} must return ({', '.join(expected)}), but returned {len(returned)}"
                 " things. Declare further outputs with extras=jaxgd.Extras(aux=True) or state=."
+                + (" Return several residuals as a list." if form.is_least_squares else "")
             )
         parts = dict(zip(expected, returned))
         rows = len(batch[0]) if batch and not self.per_example else None
-        value = self._checked(parts["value"], rows)
+        check = self._checked_residuals if form.is_least_squares else self._checked
+        value = check(parts["value"], rows)
         as_float = lambda leaf: jnp.asarray(leaf, value.dtype)
         aux = jax.tree.map(as_float, parts.get("aux"))
         state = _matching_state(parts["state"], context.state) if returns_state else None
         return Outputs(value if self.sign > 0 else -value, state, aux)
+
+    def _checked_residuals(self, residuals: Any, rows: int | None) -> jax.Array:
+        leaves = jax.tree.leaves(residuals)
+        is_number = lambda leaf: isinstance(leaf, float | int | complex) or hasattr(leaf, "dtype")
+        if not all(map(is_number, leaves)) or not sum(map(jnp.size, leaves)):
+            raise TypeError(f"{self.name} must return residuals, but returned {residuals!r:.80}.")
+        if not any(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves):
+            raise TypeError(f"{self.name} returns integers, which have no gradient. Return floats.")
+        by_rows = all(jnp.shape(leaf)[:1] == (rows,) for leaf in leaves)
+        if self.dataset.weighted and not (by_rows or self.per_example):
+            raise ValueError(
+                f"With weights, the residuals must have the {rows} rows on their first axis, but"
+                f" have shapes {list(map(jnp.shape, leaves))}."
+            )
+        joined = as_real_rows(residuals, (rows,) if rows and by_rows else ())
+        return joined if self.least_squares else half_mean_square(joined)
 
     def _checked(self, value: Any, rows: int | None) -> jax.Array:
         if not isinstance(value, float | int) and not hasattr(value, "dtype"):
