@@ -14,8 +14,8 @@ from jaxgd import minimize, stop
 from jaxgd._data import plan
 from jaxgd._methods.lbfgs import LBFGSState, inverse_hessian_times
 from jaxgd._methods.newton import trust_region_step
+from jaxgd._objective.conjugate_gradients import conjugate_gradients
 from jaxgd._objective.preconditioner import Preconditioner
-from jaxgd._verdict.conjugate_gradients import conjugate_gradients
 from tests.common import (
     DATA,
     fit,

@@ -10,11 +10,12 @@ from jaxgd._backend import Scalar
 from jaxgd._checkpoint import schema
 from jaxgd._loop import history
 from jaxgd._loop.state import State
+from jaxgd._methods.monotone import MonotoneState
 from jaxgd._result.record import Outcome, Record
 from jaxgd._result.result import Result
 from jaxgd._run.begin import begin
 from jaxgd._run.continuing import Change, continued, mismatch, with_loader_rows
-from jaxgd._trees import detached, is_traced
+from jaxgd._trees import alike, detached, is_traced
 
 
 def first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Scalar]:
@@ -44,11 +45,14 @@ def first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Scala
 def _where_it_ended(record: Record, prepared: Prepared, fresh: State) -> tuple[State, Outcome]:
     if isinstance(record.state, State):
         old = record.last_state()
+        are_own = all(isinstance(state.method, MonotoneState) for state in (old, fresh))
+        if are_own and not alike(old.method, fresh.method):
+            old = old._replace(method=fresh.method)
         if difference := mismatch(old, fresh):
             raise _differing(difference)
         return old, record.outcome
     like = record.outcome._replace(params=fresh.params, model=fresh.model)
-    loaded = schema.restored(schema.state_table(prepared.problem.method), record.state, fresh)
+    loaded = schema.restored_state(prepared.problem.method, record.state, fresh)
     outcome = schema.restored(schema.OUTCOME, record.state, like)
     if loaded is None or outcome is None:
         raise _differing("parameters, optimizer, model state, path, aux or validation")

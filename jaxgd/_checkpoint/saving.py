@@ -71,7 +71,7 @@ class Saving(Hook):
     def _restore(self, saved: Saved, sources: list[Source]) -> None:
         run = self._run
         difference = first_difference(saved.header["identity"], self._identity, sources)
-        old = schema.restored(schema.state_table(run.problem.method), saved.arrays, run.state)
+        old = schema.restored_state(run.problem.method, saved.arrays, run.state)
         if difference or old is None:
             raise ValueError(
                 f"{self._store.directory} holds a run that differs in its"

@@ -11,12 +11,15 @@ import jax
 import numpy as np
 
 from jaxgd._backend import is_key, to_host
+from jaxgd._loop.state import State
 from jaxgd._methods.averaged_adam import AveragedAdam
 from jaxgd._methods.bfgs import BFGS
 from jaxgd._methods.contract import Method
+from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
 from jaxgd._methods.newton import Newton
 from jaxgd._methods.transformation import Transformation
+from jaxgd._methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxgd._trees import Tree, is_traced
 
 T = TypeVar("T")
@@ -92,6 +95,26 @@ _METHODS: dict[type, Table] = {
         "newton/radius": "method.search.radius",
         **_EVALUATION,
     },
+    GaussNewton: {
+        "gauss_newton/scale": "method.search.eigen.scale",
+        "gauss_newton/basis": "method.search.eigen.basis",
+        "gauss_newton/curvatures": "method.search.eigen.curvatures",
+        "gauss_newton/flat": "method.search.eigen.flat",
+        "gauss_newton/radius": "method.search.radius",
+        "gauss_newton/sizes": "method.search.sizes",
+        "gauss_newton/wants_hessian": "method.search.wants_hessian",
+        "gauss_newton/reuses": "method.search.reuses",
+        **_EVALUATION,
+    },
+    TruncatedGaussNewton: {
+        "truncated/age": "method.search.age",
+        "truncated/failures": "method.search.failures",
+        "truncated/damping": "method.search.damping",
+        "truncated/model_error": "method.search.model_error",
+        "truncated/scale": "method.search.preconditioner.scale",
+        "truncated/inverse": "method.search.preconditioner.inverse",
+        **_EVALUATION,
+    },
     BFGS: {
         "bfgs/age": "method.search.age",
         "bfgs/failures": "method.search.failures",
@@ -122,9 +145,20 @@ _OPTIONAL = (
     "lbfgs/changes",
 )
 
+_FULL_BATCH = ("evaluation/", "newton/")  # format 1 kept no evaluation for Newton's method
+
 
 def state_table(method: Method) -> Table:
     return _STATE | _METHODS[type(method)]
+
+
+def restored_state(method: Method, arrays: Arrays, fresh: State) -> State | None:
+    """One of jaxgd's full-batch methods starts afresh from the point that another had reached."""
+    state = restored(state_table(method), arrays, fresh)
+    was_monotone = any(name.startswith(_FULL_BATCH) for name in arrays)
+    if state is None and method.traits.is_monotone and was_monotone:
+        return restored(_STATE, arrays, fresh)
+    return state
 
 
 def on_host(leaf: Any) -> np.ndarray:

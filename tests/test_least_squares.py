@@ -1,0 +1,322 @@
+"""Losses made of residuals, and the Gauss-Newton methods that fit them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxgd
+from benchmarks.problems import mgh, nist
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
+from jaxgd._methods.trust_region import trust_region_step
+from jaxgd._objective.gauss_newton import GaussNewtonLandscape
+from tests.common import assert_same_run, regression
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+T = np.linspace(0, 4, 40)
+Y = 2 * np.exp(-0.7 * T) + 0.3 + np.random.default_rng(0).normal(0, 0.05, 40)
+START, TIGHT = np.array([1.0, 2.0, 0.0]), {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+
+
+def decay(p, t, y):
+    return p[0] * jnp.exp(-p[1] * t) + p[2] - y
+
+
+def decay_jacobian(p):
+    return np.c_[np.exp(-p[1] * T), -p[0] * T * np.exp(-p[1] * T), np.ones(len(T))]
+
+
+def by_scipy(weights=1.0, **options):
+    root = np.sqrt(weights) * np.ones(len(T))
+    residuals = lambda p: root * (p[0] * np.exp(-p[1] * T) + p[2] - Y)
+    jacobian = lambda p: root[:, None] * decay_jacobian(p)
+    return scipy.optimize.least_squares(residuals, START, jacobian, **TIGHT, **options).x
+
+
+def method_of(loss, params, data=None, **options):
+    return type(prepare(Call(loss, params, data, **options)).problem.method).__name__
+
+
+@jax.custom_vjp
+def exp_in_reverse(x):
+    return jnp.exp(x)
+
+
+exp_in_reverse.defvjp(lambda x: (jnp.exp(x), jnp.exp(x)), lambda value, g: (g * value,))
+
+
+def exp_forwards(x):
+    """Its Taylor series, summed until the terms vanish."""
+    add = lambda c: (c[0] + 1, c[1] * x / c[0], c[2] + c[1] * x / c[0])
+    first = 1.0, jnp.ones_like(x), jnp.ones_like(x)
+    return jax.lax.while_loop(lambda c: abs(c[1]).max() > 1e-20, add, first)[2]
+
+
+@jax.custom_vjp
+def exp_in_a_loop(x):
+    return exp_forwards(x)
+
+
+exp_in_a_loop.defvjp(lambda x: (exp_forwards(x), x), lambda x, g: (g * exp_forwards(x),))
+
+
+def decay_by(exp):
+    return lambda p, t, y: p[0] * exp(-p[1] * t) + p[2] - y
+
+
+FORMS = {
+    "for a batch": jaxgd.least_squares(decay),
+    "per_example outside": jaxgd.per_example(jaxgd.least_squares(decay)),
+    "per_example inside": jaxgd.least_squares(jaxgd.per_example(decay)),
+    "jit outside": jax.jit(jaxgd.least_squares(decay)),
+    "as a table": jaxgd.least_squares(lambda *args: decay(*args).reshape(5, 4, 2)),
+    "as a dict": jaxgd.least_squares(lambda *a: {"a": decay(*a)[0], "b": [decay(*a)[1:]]}),
+    "complex": jaxgd.least_squares(lambda *args: decay(*args) * (0.6 + 0.8j)),
+    "reverse mode only": jaxgd.least_squares(decay_by(exp_in_reverse)),
+    "forward mode only": jaxgd.least_squares(decay_by(exp_forwards)),
+}
+
+
+@pytest.mark.parametrize("loss", FORMS.values(), ids=FORMS)
+def test_every_form_is_half_the_mean_square_and_is_fitted_by_gauss_newton(loss):
+    result, best = jaxgd.minimize(loss, START, (T, Y)), by_scipy()
+    assert method_of(loss, START, (T, Y)) == "GaussNewton"
+    assert result.converged and result.steps < 20
+    np.testing.assert_allclose(result.params, best, rtol=1e-7)
+    expected = np.mean(np.asarray(decay(best, T, Y)) ** 2) / 2
+    assert result.loss == pytest.approx(expected, rel=1e-10)
+    assert np.mean(loss(best, T, Y)) == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize("mark", [lambda loss: loss, jaxgd.per_example])
+@pytest.mark.parametrize("exp", [jnp.exp, exp_in_reverse, exp_forwards, exp_in_a_loop])
+def test_the_products_are_those_of_the_weighted_jacobian(exp, mark):
+    weights, vectors = np.arange(40.0), np.random.default_rng(1).normal(size=(3, 3))
+    loss, extras = mark(jaxgd.least_squares(decay_by(exp))), jaxgd.Extras(weights=weights)
+    linear = GaussNewtonLandscape.of(prepare(Call(loss, START, (T, Y), extras=extras)).landscape())
+    jacobian = decay_jacobian(START)
+    matrix = jacobian.T * weights @ jacobian / weights.sum()
+    np.testing.assert_allclose(linear.hessian_times(START, vectors), vectors @ matrix, rtol=1e-9)
+    np.testing.assert_allclose(linear.hessian_times(START, vectors[0]), matrix @ vectors[0], 1e-9)
+
+
+def test_a_solver_that_cannot_be_transposed_is_fitted_by_its_rows():
+    loss = jaxgd.least_squares(decay_by(exp_in_a_loop))
+    result = jaxgd.minimize(loss, START, (T, Y), optimizer="gauss-newton")
+    assert result.converged
+    np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-7)
+
+
+def test_a_scalar_loss_may_allow_only_forward_mode():
+    result = jaxgd.minimize(lambda p: jnp.mean(decay_by(exp_forwards)(p, T, Y) ** 2), START)
+    assert result.converged
+    np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-7)
+
+
+def test_weights_bounds_and_chunks():
+    weights, upper = np.arange(40.0) % 7, np.array([np.inf, np.inf, 0.2])
+    result = jaxgd.minimize(
+        FORMS["per_example inside"],
+        START,
+        (T, Y),
+        extras=jaxgd.Extras(weights=weights, chunk_size=16),
+        constraints=jaxgd.Constraints(upper=upper),
+    )
+    assert result.converged and result.params[2] == 0.2
+    np.testing.assert_allclose(result.params, by_scipy(weights, bounds=(-np.inf, upper)), 1e-7)
+
+
+def test_rows_on_disk(tmp_path):
+    np.save(tmp_path / "t.npy", T)
+    data = np.load(tmp_path / "t.npy", mmap_mode="r"), Y
+    result = jaxgd.minimize(FORMS["per_example outside"], START, data)
+    np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-7)
+
+
+def test_complex_parameters():
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=(*shape, 2)) @ [1, 1j] for shape in ((20, 3), (20,)))
+    loss = jaxgd.least_squares(lambda w, x, y: x @ w - y)
+    result = jaxgd.minimize(loss, np.zeros(3, complex), (x, y))
+    assert result.converged and result.steps < 6
+    np.testing.assert_allclose(result.params, np.linalg.lstsq(x, y)[0], rtol=1e-9)
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+@pytest.mark.parametrize("form", ["for a batch", "per_example inside"])
+def test_mini_batches_step_as_on_the_scalar_loss(form, batch_size):
+    options = {"batch_size": batch_size, "optimizer": optax.adam(0.05), "epochs": 3}
+    scalar = jaxgd.minimize(lambda *args: decay(*args) ** 2 / 2, START, (T, Y), **options)
+    result = jaxgd.minimize(FORMS[form], START, (T, Y), **options)
+    np.testing.assert_allclose(result.params, scalar.params, rtol=1e-10)
+    assert result.loss == pytest.approx(float(scalar.loss), rel=1e-10)
+
+
+def test_further_outputs_follow_the_residuals():
+    loss = jaxgd.least_squares(lambda p, t, y: (decay(p, t, y), {"rate": p[1]}))
+    result = jaxgd.minimize(loss, START, (T, Y), extras=jaxgd.Extras(aux=True))
+    assert result.history.aux["rate"][-1] == pytest.approx(by_scipy()[1])
+    assert loss(START, T, Y)[1] == {"rate": 2}
+
+
+def test_maximizing_is_not_taken_for_a_fit():
+    result = jaxgd.maximize(jaxgd.least_squares(jnp.sin), 1.0)
+    assert result.converged and result.loss == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("size", [1e-14, 1e-6, 1e6])
+def test_the_size_of_the_start_does_not_hold_a_linear_fit_back(size):
+    x, y = regression()
+    start = np.array([size, 1.0, -size])
+    result = jaxgd.minimize(jaxgd.least_squares(lambda w, x, y: x @ w - y), start, (x, y))
+    assert result.converged and result.steps < 40
+    np.testing.assert_allclose(result.params, np.linalg.lstsq(x, y)[0], rtol=1e-7)
+
+
+def test_the_steps_do_not_depend_on_units():
+    units = np.array([2.0**20, 2.0**-30, 1])
+    loss = jaxgd.least_squares(lambda p, t, y: 2**10 * decay(p / units, t, y))
+    scaled = jaxgd.minimize(loss, START * units, (T, Y), path=True)
+    plain = jaxgd.minimize(FORMS["for a batch"], START, (T, Y), path=True)
+    np.testing.assert_allclose(scaled.history.params[:5] / units, plain.history.params[:5], 1e-6)
+
+
+def test_float32():
+    with jax.enable_x64(False):
+        result = jaxgd.minimize(FORMS["for a batch"], START, (T, Y))
+    assert result.converged
+    np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-3)
+
+
+def test_a_zero_jacobian_at_a_saddle_is_left():
+    result = jaxgd.minimize(jaxgd.least_squares(lambda p: p[0] * p[1] - 3), np.zeros(2))
+    assert result.converged and np.prod(result.params) == pytest.approx(3)
+
+
+def many_residuals(p):
+    return [p**3 + p - 2, 30 * jnp.diff(p)]
+
+
+def test_many_parameters_need_no_matrix():
+    loss, start = jaxgd.least_squares(many_residuals), np.random.default_rng(0).normal(size=20_000)
+    assert method_of(loss, start) == "TruncatedGaussNewton"
+    result = jaxgd.minimize(loss, start)
+    assert result.converged and result.steps < 30
+    np.testing.assert_allclose(result.params, 1, rtol=1e-7)
+
+
+def test_bounds_without_a_matrix():
+    y = np.random.default_rng(0).normal(size=1100)
+    result = jaxgd.minimize(
+        jaxgd.least_squares(lambda w: [jnp.diff(w) - y[1:], w - y]),
+        np.zeros(1100),
+        constraints=jaxgd.Constraints(lower=0),
+    )
+    w = np.asarray(result.params)
+    slope = w - y - np.diff(np.diff(w) - y[1:], prepend=0, append=0)
+    assert result.converged and (w == 0).sum() > 100
+    np.testing.assert_allclose(np.where(w > 0, slope, np.minimum(slope, 0)), 0, atol=1e-6 * w.max())
+
+
+@pytest.mark.parametrize("size", [5, 1100], ids=["dense", "truncated"])
+def test_resuming_and_checkpoints_change_nothing(size, tmp_path):
+    loss, start = jaxgd.least_squares(many_residuals), np.linspace(-3, 5, size)
+    whole = jaxgd.minimize(loss, start)
+    first = jaxgd.minimize(loss, start, max_steps=3, checkpoint=tmp_path)
+    assert_same_run(jaxgd.minimize(loss, start, resume=first), whole)
+    assert_same_run(jaxgd.minimize(loss, start, checkpoint=tmp_path), whole)
+
+
+def test_another_of_the_own_methods_may_take_over(tmp_path):
+    fit = lambda **options: jaxgd.minimize(FORMS["for a batch"], START, (T, Y), **options)
+    first = fit(optimizer="lbfgs", max_steps=3, checkpoint=tmp_path)
+    for result in (fit(resume=first), fit(resume=jaxgd.load(tmp_path))):
+        assert result.converged
+        np.testing.assert_array_equal(result.history.loss[:3], first.history.loss)
+        np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-7)
+
+
+def test_under_vmap_and_grad():
+    rate = lambda y: jaxgd.minimize(FORMS["for a batch"], START, (T, y)).params[1]
+    rates, slopes = jax.vmap(jax.value_and_grad(rate))(np.stack([Y, 2 * Y]))
+    np.testing.assert_allclose(rates, by_scipy()[1], rtol=1e-7)
+    move = 1e-4 * np.cos(3 * T)
+    np.testing.assert_allclose(slopes[0] @ move, (rate(Y + move) - rate(Y - move)) / 2, rtol=1e-4)
+
+
+def test_without_a_matrix_under_jit():
+    fit = lambda start: jaxgd.minimize(jaxgd.least_squares(many_residuals), start)
+    result = jax.jit(fit)(np.linspace(-1, 2, 1100))
+    assert result.converged
+    np.testing.assert_allclose(result.params, 1, rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["newton", "gauss-newton", "bfgs", "lbfgs"])
+def test_each_method_can_be_named(name):
+    result = jaxgd.minimize(FORMS["for a batch"], START, (T, Y), optimizer=name)
+    chosen = method_of(FORMS["for a batch"], START, (T, Y), optimizer=name)
+    assert result.converged and chosen.lower() == name.replace("-", "")
+    np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-6)
+
+
+WEIGHTED = {"extras": jaxgd.Extras(weights=np.ones(40))}
+REFUSALS = {
+    "none of jaxgd's own methods": (FORMS["for a batch"], {"optimizer": "adam"}),
+    "takes no learning_rate": (FORMS["for a batch"], {"optimizer": "bfgs", "learning_rate": 1}),
+    "the same loss at every step": (FORMS["for a batch"], {"optimizer": "bfgs", "batch_size": 4}),
+    "needs residuals to minimize": (lambda *a: decay(*a) ** 2, {"optimizer": "gauss-newton"}),
+    "rows on their first axis": (FORMS["as a table"], WEIGHTED),
+    "every prediction with every": (
+        jaxgd.least_squares(lambda p, t, y: decay(p, t, y[:, None])),
+        {},
+    ),
+    "several residuals as a list": (jaxgd.least_squares(lambda p, t, y: (p[0], p[1])), {}),
+    "must return residuals": (jaxgd.least_squares(lambda p, t, y: None), {}),
+    "returns integers": (jaxgd.least_squares(lambda p, t, y: jnp.arange(3)), {}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message):
+    loss, options = REFUSALS[message]
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxgd.minimize(loss, START, (T, Y), **options)
+
+
+@pytest.mark.parametrize("name", ["newton", "bfgs"])
+def test_a_matrix_too_large_is_refused_at_once(name):
+    with pytest.raises(ValueError, match="square matrix of 100,000 parameters"):
+        jaxgd.minimize(lambda x: x @ x, np.ones(100_000), optimizer=name)
+
+
+@given(st.integers(1, 8), st.integers(0, 1000), st.floats(-3, 3))
+def test_the_trust_region_step_solves_its_subproblem(size, seed, log_radius):
+    rng, radius = np.random.default_rng(seed), 10.0**log_radius
+    slopes, curvatures = rng.normal(size=size), 10 ** rng.uniform(-3, 1, size)
+    step, damping = trust_region_step(slopes, curvatures, np.float64(radius), 0.0)
+    np.testing.assert_allclose((curvatures + damping) * step, -slopes)
+    is_inside = np.linalg.norm(slopes / curvatures) <= radius
+    assert damping == 0 if is_inside else np.linalg.norm(step) == pytest.approx(radius, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", nist.MODELS)
+def test_nist_is_solved_and_confirmed_from_both_starts(name, reference):
+    problem = nist.nonlinear(name)
+    for start in problem.starts:
+        result = jaxgd.minimize(jaxgd.least_squares(problem.residuals), start)
+        assert result.converged and problem.is_solved(result.params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", mgh.FUNCTIONS)
+def test_the_functions_of_more_garbow_and_hillstrom(name):
+    problem = mgh.FUNCTIONS[name]
+    result = jaxgd.minimize(jaxgd.least_squares(problem.residuals), problem.starts[0])
+    assert result.converged and problem.is_solved(result.params)
