@@ -1,0 +1,263 @@
+"""Runs a function for many runs at once in NumPy, compiling only the programs that it names.
+
+This is `jax.vmap` with two differences. Small algebra is not compiled, which takes XLA seconds.
+And a branch or a loop's trip is computed only for the runs that take it, where `vmap` computes it
+for all and then selects. So a run costs what it would alone, less Python's overhead, which they
+share. The function is traced once, for one run, and its equations become a list of NumPy calls.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from jaxgd._backend import like_xla
+from jaxgd._staging import primitives
+from jaxgd._staging.blocks import InBlocks, Kind
+from jaxgd._staging.cache import RecentlyUsed
+from jaxgd._staging.keys import trace_context
+from jaxgd._staging.numpy_rules import Rule, full, rule_for
+from jaxgd._staging.per_run import PerRun, is_per_run
+from jaxgd._staging.settings import lenient
+from jaxgd._trees import Leaves, Tree, shape_of
+
+_plans: RecentlyUsed[tuple["_Plan", Tree]] = RecentlyUsed(32)
+_programs: RecentlyUsed[InBlocks] = RecentlyUsed(128)
+
+
+class Interpreted:
+    """`function`, for arguments of one form. Calls of `jit` with a name in `compiled` are."""
+
+    def __init__(self, function: Callable[..., Tree], compiled: frozenset[str], *like: Tree):
+        nodes, structure = jax.tree.flatten(like, is_leaf=is_per_run)
+        shapes, self._kinds = tuple(map(_shape_in_one_run, nodes)), tuple(map(_kind_of, nodes))
+
+        def plan() -> tuple[_Plan, Tree]:
+            flat = lambda *leaves: function(*structure.unflatten(leaves))
+            with lenient():
+                closed, outputs = jax.make_jaxpr(flat, return_shape=True)(*shapes)
+            with like_xla():
+                return _Plan(closed, self._kinds, compiled), outputs
+
+        key = function, structure, shapes, self._kinds, trace_context()
+        self._plan, self._outputs = _plans.get(key, plan)
+
+    def __call__(self, *args: Tree) -> Tree:
+        """NumPy arrays with a leading axis of runs, of length one where the runs all agree."""
+        nodes = jax.tree.leaves(args, is_leaf=is_per_run)
+        operands = [
+            node if not is_used or kind is not Kind.HOST else _fetched(node)
+            for node, kind, is_used in zip(nodes, self._kinds, self._plan.uses)
+        ]
+        with like_xla():
+            results = iter(self._plan(operands))
+        runs_first = lambda x: x.transpose(-1, *range(x.ndim - 1))
+        return jax.tree.map(lambda like: runs_first(full(next(results), like.shape)), self._outputs)
+
+
+def _shape_in_one_run(node: Any) -> jax.ShapeDtypeStruct:
+    if not is_per_run(node):
+        return shape_of(node)
+    return jax.ShapeDtypeStruct(node.table.shape[1:], node.table.dtype)
+
+
+def _kind_of(node: Any) -> Kind:
+    if is_per_run(node):
+        return Kind.TABLE if isinstance(node.table, jax.Array) else Kind.HOST
+    return Kind.SHARED if isinstance(node, jax.Array) else Kind.HOST
+
+
+def _fetched(value: Any) -> np.ndarray:
+    """With the runs on the last axis."""
+    if not is_per_run(value):
+        return np.asarray(value, shape_of(value).dtype)[..., None]
+    rows = np.asarray(value.table).take(value.index, 0)
+    return rows if rows.ndim == 1 else rows.transpose(*range(1, rows.ndim), 0).copy()
+
+
+class _Step(NamedTuple):
+    rule: Rule
+    inputs: list[int]  # places in the list of values
+    outputs: range
+    has_many: bool  # the rule returns a list
+    has_effects: bool
+
+
+class _Plan:
+    """A jaxpr as NumPy calls, with constants folded and nothing computed twice or in vain."""
+
+    def __init__(self, closed: Any, kinds: Sequence[Kind], compiled: frozenset[str]) -> None:
+        self._compiled, self._kinds = compiled, list(kinds)
+        self._constants: dict[int, np.ndarray] = {}
+        self._steps: list[_Step] = []
+        self._known: dict[Hashable, Sequence[int]] = {}
+        results = list(map(self._on_host, self._inline(closed, range(len(kinds)))))
+
+        live, self._code = set(results), []
+        for rule, inputs, outputs, has_many, has_effects in reversed(self._steps):
+            if has_effects or not live.isdisjoint(outputs):
+                place = slice(outputs.start, outputs.stop) if has_many else outputs.start
+                self._code.append((rule, _picker(inputs), place, tuple(set(inputs) - live)))
+                live.update(inputs)
+        self._code.reverse()
+        self.uses = [at in live for at in range(len(kinds))]
+        self._rest = [self._constants.get(at) for at in range(len(kinds), len(self._kinds))]
+        self._results = _picker(results)
+
+    def __call__(self, operands: Sequence[Any]) -> Sequence[np.ndarray]:
+        values: Leaves = [*operands, *self._rest]
+        for rule, inputs, place, last_read in self._code:
+            values[place] = rule(*inputs(values))
+            for at in last_read:  # so that the next result goes to memory that is in cache
+                values[at] = None
+        return self._results(values)
+
+    def _inline(self, closed: Any, inputs: Sequence[int]) -> list[int]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        places = dict(zip(jaxpr.invars, inputs))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ())):
+            places[var] = self._constant(np.asarray(value, var.aval.dtype)[..., None])
+
+        def read(atom: Any) -> int:
+            if isinstance(atom, Literal):
+                return self._constant(np.asarray(atom.val, atom.aval.dtype)[..., None])
+            return places[atom]
+
+        for eqn in jaxpr.eqns:
+            places.update(zip(eqn.outvars, self._add(jaxpr, eqn, list(map(read, eqn.invars)))))
+        return list(map(read, jaxpr.outvars))
+
+    def _add(self, jaxpr: Jaxpr, eqn: JaxprEqn, inputs: list[int]) -> Sequence[int]:
+        name, params = primitives.operation(eqn)
+        if name == "jit" and params["name"] in self._compiled:
+            return self._add_compiled(params["jaxpr"], params["jaxpr"], inputs)
+        if name == "custom_vmap_call":  # what `lockstep` does for one run
+            return self._inline(params["call"], inputs)
+        if (body := primitives.called_body(eqn, closed=True)) is not None:
+            return self._inline(body, inputs)
+        if name == "cond":
+            return self._add_cond(eqn, self._on_host(inputs[0]), inputs[1:])
+        if name == "while":
+            return self._add_while(eqn, inputs)
+        if (rule := rule_for(eqn)) is None:
+            alone = jax.make_jaxpr(lambda *operands: primitives.applied(jaxpr, eqn, operands))
+            return self._add_compiled(object(), alone(*(atom.aval for atom in eqn.invars)), inputs)
+
+        inputs, has_many = list(map(self._on_host, inputs)), eqn.primitive.multiple_results
+        if name == "convert_element_type" and eqn.invars[0].aval.dtype == params["new_dtype"]:
+            return inputs
+        if all(at in self._constants for at in inputs):
+            found = rule(*(self._constants[at] for at in inputs))
+            return list(map(self._constant, found if has_many else [found]))
+        if name == "select_n" and (which := self._constants.get(inputs[0])) is not None:
+            if which.size == 1:
+                return [inputs[1 + int(which.item())]]
+        key = name, tuple(inputs), repr(params), repr([atom.aval for atom in eqn.invars])
+        if key not in self._known:
+            self._known[key] = self._step(rule, inputs, len(eqn.outvars), has_many)
+        return self._known[key]
+
+    def _add_compiled(self, identity: Any, closed: Any, inputs: list[int]) -> Sequence[int]:
+        jaxpr = closed.jaxpr
+        read = {id(atom) for eqn in jaxpr.eqns for atom in eqn.invars} | set(map(id, jaxpr.outvars))
+        used = [(var, at) for var, at in zip(jaxpr.invars, inputs) if id(var) in read]
+        jaxpr = jaxpr.replace(invars=[var for var, _ in used], debug_info=jaxpr.debug_info.with_unknown_names())
+        kinds = tuple(self._kinds[at] for _, at in used)
+        evaluate = lambda *operands: jax.core.eval_jaxpr(jaxpr, closed.consts, *operands)
+        program = _programs.get((identity, kinds), lambda: InBlocks(jaxpr, evaluate, kinds))
+        inputs = [at for _, at in used]
+        return self._step(program, inputs, len(jaxpr.outvars), True, bool(jaxpr.effects))
+
+    def _add_cond(self, eqn: JaxprEqn, which: int, inputs: list[int]) -> Sequence[int]:
+        if (known := self._constants.get(which)) is not None:
+            return self._inline(eqn.params["branches"][known.item()], inputs)
+        branches = [self._inner(branch, inputs) for branch in eqn.params["branches"]]
+        shapes = list(map(primitives.shape, eqn.outvars))
+        rule = lambda which, *operands: _cond(branches, shapes, which, operands)
+        return self._step(rule, [which, *inputs], len(shapes), True, bool(eqn.effects))
+
+    def _add_while(self, eqn: JaxprEqn, inputs: list[int]) -> Sequence[int]:
+        of_test, fixed = eqn.params["cond_nconsts"], len(inputs) - len(eqn.outvars)
+        carry = list(map(self._on_host, inputs[fixed:]))
+        test = self._inner(eqn.params["cond_jaxpr"], inputs[:of_test] + carry)
+        body = self._inner(eqn.params["body_jaxpr"], inputs[of_test:fixed] + carry)
+        shapes = list(map(primitives.shape, eqn.outvars))
+        rule = lambda *x: _while(test, body, shapes, x[:of_test], x[of_test:fixed], x[fixed:])
+        return self._step(rule, inputs[:fixed] + carry, len(shapes), True, bool(eqn.effects))
+
+    def _inner(self, closed: Any, inputs: list[int]) -> "_Plan":
+        return _Plan(closed, [self._kinds[at] for at in inputs], self._compiled)
+
+    def _step(
+        self, rule: Rule, inputs: list[int], count: int, has_many: bool, has_effects: bool = False
+    ) -> range:
+        outputs = range(len(self._kinds), len(self._kinds) + count)
+        self._kinds += [Kind.HOST] * count
+        self._steps.append(_Step(rule, inputs, outputs, has_many, has_effects))
+        return outputs
+
+    def _constant(self, value: np.ndarray) -> int:
+        key = value.dtype, value.shape, value.tobytes()
+        if key not in self._known:
+            self._known[key], self._constants[len(self._kinds)] = [len(self._kinds)], value
+            self._kinds.append(Kind.HOST)
+        return self._known[key][0]
+
+    def _on_host(self, at: int) -> int:
+        if self._kinds[at] is Kind.HOST:
+            return at
+        if at not in self._known:
+            self._known[at] = self._step(_fetched, [at], 1, False)
+        return self._known[at][0]
+
+
+def _picker(places: list[int]) -> Callable[[Leaves], Sequence[Any]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def _narrowed(value: Any, runs: np.ndarray) -> Any:
+    if isinstance(value, np.ndarray):
+        return value if value.shape[-1] == 1 else value.take(runs, -1)
+    return value.of(runs) if isinstance(value, PerRun) else value
+
+
+def _merged(parts: list[tuple[np.ndarray, Sequence[np.ndarray]]], shapes: Leaves) -> Leaves:
+    """From the places and results of sets of runs that together make all of them."""
+    count = sum(len(runs) for runs, _ in parts)
+    merged = [np.empty((*shape, count), x.dtype) for shape, x in zip(shapes, parts[0][1])]
+    for runs, results in parts:
+        for whole, part in zip(merged, results):
+            whole[..., runs] = part
+    return merged
+
+
+def _cond(branches: list[_Plan], shapes: Leaves, which: np.ndarray, operands: Any) -> Any:
+    parts = []
+    for number, branch in enumerate(branches):
+        (runs,) = (which == number).nonzero()
+        if len(runs) == len(which):
+            return branch(operands)
+        if len(runs):
+            some = [_narrowed(x, runs) if used else None for x, used in zip(operands, branch.uses)]
+            parts.append((runs, branch(some)))
+    return _merged(parts, shapes)
+
+
+def _while(test: _Plan, body: _Plan, shapes: Leaves, of_test: Any, of_body: Any, carry: Any) -> Any:
+    ended, places = [], None
+    while going := np.count_nonzero(goes_on := test([*of_test, *carry])[0]):
+        if going < len(goes_on):
+            places = np.arange(len(goes_on)) if places is None else places
+            (staying,), (leaving,) = goes_on.nonzero(), (~goes_on).nonzero()
+            ended.append((places[leaving], [_narrowed(x, leaving) for x in carry]))
+            places = places[staying]
+            of_test, of_body, carry = (
+                [_narrowed(x, staying) for x in some] for some in (of_test, of_body, carry)
+            )
+        carry = body([*of_body, *carry])
+    return carry if places is None else _merged([*ended, (places, carry)], shapes)
