@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, select, while_loop
+from jaxgd._backend import Array, Scalar, namespace, select, while_loop
 from jaxgd._methods.monotone import Iterate
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
@@ -10,6 +10,9 @@ from jaxgd._objective.limits import Region
 _TRIES = 40
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's constants, as usual for quasi-Newton methods
 _ROUNDING_UNITS = 256  # a smaller change of a sum over many rows may be rounding
+_CANCELLATION = 0.6  # a power of eps: the noise of a loss that solves or integrates something
+_TRIES_IN_ROUNDING = 3  # past these, the gradients are noise too
+_MOST_SHRINK, _MOST_GROWTH = 0.01, 100.0  # how far a model of the line is believed
 
 
 class _Bracket(NamedTuple):
@@ -21,9 +24,12 @@ class _Bracket(NamedTuple):
 
 
 def line_search(
-    landscape: Landscape, here: Iterate, region: Region, direction: Array
+    landscape: Landscape, here: Iterate, region: Region, direction: Array, smooth: bool = False
 ) -> tuple[Iterate, Scalar]:
-    """A point that meets the conditions, else the best found; and whether that is any lower."""
+    """A point that meets the conditions, else the best found; and whether that is any lower.
+
+    A `smooth` search spares evaluations: it interpolates the slopes, and soon gives up in rounding.
+    """
     xp, (x, value, gradient) = landscape.xp, here
 
     def attempt(bracket: _Bracket) -> _Bracket:
@@ -38,6 +44,10 @@ def line_search(
         # Where rounding hides the change in the loss, the gradients still show it (Hager and
         # Zhang, 2005).
         hidden = abs(new.value - value) <= _ROUNDING_UNITS * landscape.eps * abs(value)
+        if smooth:
+            noise = landscape.eps**_CANCELLATION * abs(value)
+            is_flatter = abs(after) <= -_CURVATURE * before
+            hidden |= is_flatter & (xp.maximum(abs(new.value - value), -before) <= noise)
         rise = select(hidden, (before + after) / 2, new.value - value)
         lower = (before < 0) & (rise <= _DECREASE * before) & xp.isfinite(rise + after)
         done = (lower & ((after >= _CURVATURE * before) | clipped)) | ~step.any()
@@ -47,6 +57,14 @@ def line_search(
         vertex = -before / (2 * (rise - before))  # of the parabola through what is known
         shorter = length * xp.minimum(xp.fmax(vertex, 0.05), 0.5)
         longer = select(xp.isinf(too_long), 4 * length, (too_short + too_long) / 2)
+        if smooth:
+            aim = _lowest_along(before, after, rise)
+            shorter = select(aim > 0, length * xp.clip(aim, _MOST_SHRINK, 0.5), shorter)
+            further = length * xp.fmin(xp.fmax(aim, 4), _MOST_GROWTH)
+            between = xp.sqrt(too_short) * xp.sqrt(too_long)
+            longer = select(xp.isinf(too_long), further, between)
+            is_lost = hidden & (abs(before) <= landscape.eps * abs(value)) & xp.isfinite(too_long)
+            done |= is_lost & (bracket.tries + 1 >= _TRIES_IN_ROUNDING)
         return _Bracket(
             select(done, _TRIES, bracket.tries + 1),
             select(too_short > 0, longer, shorter),
@@ -59,3 +77,13 @@ def line_search(
     start = _Bracket(xp.int32(0), zero + 1, zero, zero + xp.inf, here)
     found = while_loop(lambda bracket: bracket.tries < _TRIES, attempt, start)
     return found.best, found.too_short > 0
+
+
+def _lowest_along(before: Scalar, after: Scalar, rise: Scalar) -> Scalar:
+    """Where `before * t + c * t**p` is least, if fitted to the rise and slope at `t = 1`; or NaN.
+
+    Unlike a cubic, this follows a steep wall back in one try.
+    """
+    xp = namespace(before)
+    power = xp.clip((after - before) / (rise - before), 2, 4)
+    return (-before / (power * (rise - before))) ** (1 / (power - 1))
