@@ -1,28 +1,65 @@
-"""A dense quasi-Newton method, for where the Hessian is dear but a matrix of its size is not."""
+"""A dense quasi-Newton method, for where the Hessian is dear but a matrix of its size is not.
+
+It keeps an estimate of the inverse Hessian of the free parameters, by self-scaled Broyden updates.
+A parameter that meets a bound is eliminated from the estimate, and one that leaves comes back
+uncoupled (Gill and Murray, 1976). It starts from a guess that costs nothing, and measures the
+curvature only once that has failed.
+"""
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, namespace, select
+from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, select
+from jaxgd._methods.broyden import broyden_update
+from jaxgd._methods.delayed_matrix import DelayedMatrix
 from jaxgd._methods.line_search import line_search
 from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
-from jaxgd._objective.curvature import scale_without_curvature
-from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.landscape import DENSE_AT_MOST, Landscape
+from jaxgd._objective.limits import Region
+from jaxgd._objective.preconditioner import first_scale, invert_hessian, precondition
 from jaxgd._trees import pytree
 
-_MOST_FAILURES = 2  # one with its matrix and one afresh
+# Steps in a row without a move. The loop sees a level loss a step late, and its verdict mostly ends
+# the run there. So the curvature is measured only after that, and then there is no more to try.
+_MEASURE_AFTER, _MOST_FAILURES = 2, 3
+_NO_GAIN = 1e-3  # units of the loss's rounding: a step that promises less is not tried
+_SLOW = 32, 6  # steps, and more for each parameter: twice what a fit in fair units takes
+# Parameters. So few are learned in as many steps, whatever the size of the guess, and bold updates
+# would rescale their estimate by too much.
+_FEW = 24
+_BOLD_FROM = 50  # steps; a run that is this long has an ill-conditioned loss
+
+
+class LastStep(NamedTuple):
+    """It enters the estimate a step late, when one pass over that also gives the next direction."""
+
+    step: Array
+    change: Array  # of the gradient
+    direction: Array
+    expected: Scalar  # the curvature along the step, as estimated; zero if a bound bent the step
 
 
 class BFGSState(NamedTuple):
-    age: Scalar  # steps since the last fresh start
+    age: Scalar  # steps that have moved
     failures: Scalar
-    inverse: Array  # of the Hessian, as estimated
+    scale: Array  # for a parameter that leaves its bound
+    free: Array
+    inverse: DelayedMatrix
+    last: LastStep
 
 
 @pytree
 class BFGS(Monotone):
     def begin(self, landscape: Landscape, x: Array) -> BFGSState:
-        xp = landscape.xp
-        return BFGSState(xp.int32(0), xp.int32(0), xp.eye(len(x), dtype=x.dtype))
+        xp, zeros = landscape.xp, landscape.xp.zeros_like(x)
+        inverse = DelayedMatrix.of(xp.zeros((len(x), len(x)), x.dtype))
+        last = LastStep(zeros, zeros, zeros, xp.zeros((), x.dtype))
+        return BFGSState(xp.int32(0), xp.int32(0), zeros, xp.ones(x.shape, bool), inverse, last)
+
+    def reset(self, state: MonotoneState, moved_to: list[Array] | None) -> MonotoneState:
+        search = state.search
+        last = search.last._replace(step=0 * search.last.step)
+        search = search._replace(failures=0 * search.failures, last=last)
+        return super().reset(state._replace(search=search), moved_to)
 
     def is_exhausted(self, state: MonotoneState) -> Scalar:
         return state.search.failures >= _MOST_FAILURES
@@ -30,14 +67,100 @@ class BFGS(Monotone):
     def search(
         self, state: BFGSState, landscape: Landscape, here: Iterate
     ) -> tuple[Iterate, BFGSState]:
-        xp, region = landscape.xp, landscape.region(here.x, here.gradient)
-        scale = scale_without_curvature(here.x, here.value, region.slope)
-        inverse = select(state.age == 0, xp.diag(scale**2 / len(scale)), state.inverse)
-        direction = xp.where(region.free, -(inverse @ region.slope), 0)
-        new, moved = line_search(landscape, here, region, direction)
-        inverse = updated_inverse(inverse, new.x - here.x, new.gradient - here.gradient)
-        counts = select(moved, state.age + 1, 0), select(moved, 0, state.failures + 1)
-        return new, BFGSState(*counts, inverse)
+        xp, x, failures = landscape.xp, here.x, state.failures
+        region = landscape.region(x, here.gradient)
+        is_first = (state.age == 0) & (failures == 0)
+        is_due = (failures == _MEASURE_AFTER) | ((failures == 0) & _is_slow(state.age, len(x)))
+        afresh = lambda _, state: _afresh(state, landscape, here, region, is_due)
+        state = fori_loop(0, is_first | is_due, afresh, state)  # `cond` would copy the matrix
+        state, direction = _learned(state, landscape, region)
+
+        promise = -(region.slope @ direction)
+        is_worthwhile = promise > _NO_GAIN * landscape.eps * abs(here.value)
+        new, moved = cond(
+            is_worthwhile & ((failures == 0) | is_due),
+            lambda: line_search(landscape, here, region, direction, smooth=True),
+            lambda: (here, xp.bool_(False)),
+        )
+        step, change = new.x - x, xp.where(region.free, new.gradient - here.gradient, 0)
+        expected = (region.slope @ step / promise) * (region.slope @ step)
+        is_bent = (region.free & ((new.x <= region.lower) | (new.x >= region.upper))).any()
+        return new, state._replace(
+            age=state.age + moved,
+            failures=select(moved, 0, xp.minimum(failures + 1, _MOST_FAILURES)),
+            last=LastStep(step, change, direction, select(moved & ~is_bent, expected, 0 * x[0])),
+        )
+
+
+def _is_slow(age: Scalar, size: int) -> Scalar:
+    """At the age that counts as slow, and at each doubling of it."""
+    if size > DENSE_AT_MOST:  # the measure would know less than the estimate does
+        return False
+    times, rest = divmod(age, _SLOW[0] + _SLOW[1] * size)
+    return (rest == 0) & (times > 0) & (times & (times - 1) == 0)
+
+
+def _afresh(
+    state: BFGSState, landscape: Landscape, here: Iterate, region: Region, measure: Scalar
+) -> BFGSState:
+    xp, site = landscape.xp, (landscape, here.x, here.value, region.slope, region.free)
+    identity = xp.eye(landscape.size, dtype=landscape.dtype)
+
+    def measured() -> tuple[Array, Array]:
+        found = (invert_hessian if landscape.size <= DENSE_AT_MOST else precondition)(*site)
+        return found.scale, identity if found.inverse is None else found.inverse
+
+    scale, inverse = cond(measure, measured, lambda: (first_scale(*site), identity))
+    kept = xp.where(region.free, scale, 0)
+    inverse = DelayedMatrix.of(kept[:, None] * inverse * kept[None])
+    last = state.last._replace(step=0 * state.last.step)
+    return state._replace(scale=scale, free=region.free, inverse=inverse, last=last)
+
+
+def _learned(state: BFGSState, landscape: Landscape, region: Region) -> tuple[BFGSState, Array]:
+    """The state once it has taken in the last step, and the direction that it then gives."""
+    xp, inverse, slope = landscape.xp, state.inverse, region.slope
+    step, change, direction, expected = state.last
+    is_box = landscape.limits.is_box
+    ahead = inverse.times(change if is_box else slope)
+    image = ahead if is_box else ahead + direction
+
+    is_many = len(step) > _FEW
+    size = _size_shown(step, change, image, is_many & (state.age == 1))
+    expected = select(is_many & (state.age >= _BOLD_FROM), expected, 0 * expected)
+    update = broyden_update(step, change, size * image, expected)
+    factor, rows, weights = update._replace(factor=size * update.factor)
+    inverse = inverse.updated(factor, rows, weights)
+    if not is_box:
+        direction = -factor * ahead - (weights * (rows @ slope)) @ rows
+        return state._replace(inverse=inverse), direction
+
+    scale = state.scale * _size_shown(step, change, state.scale**2 * change, True) ** 0.5
+    inverse = _refitted(inverse, state.free, region.free, scale)
+    direction = xp.where(region.free, -inverse.times(slope), 0)
+    return state._replace(scale=scale, free=region.free, inverse=inverse), direction
+
+
+def _size_shown(step: Array, change: Array, image: Array, is_wanted: Scalar) -> Scalar:
+    """The factor that fits a matrix to a step (Shanno and Phua, 1978), or else one."""
+    size = (step @ change) / (change @ image)
+    return select(is_wanted & (size > 0) & namespace(size).isfinite(size), size, 1)
+
+
+def _refitted(inverse: DelayedMatrix, was_free: Array, free: Array, scale: Array) -> DelayedMatrix:
+    """The estimate for another set of free parameters."""
+    xp, changed = namespace(scale), was_free != free
+    places = xp.cumsum(changed)
+
+    def refit(number: Scalar, inverse: DelayedMatrix) -> DelayedMatrix:
+        index = (places > number).argmax()
+        row = inverse.row(index)
+        pinning = row / xp.sqrt(row[index])  # leaves the Schur complement
+        freeing = xp.where(xp.arange(len(scale)) == index, scale, 0)
+        term = select(free[index], freeing, xp.where(xp.isfinite(pinning), pinning, 0))
+        return inverse.updated(1, term[None], xp.where(free[index], 1, -1)[None])
+
+    return fori_loop(0, places[-1], refit, inverse)
 
 
 def updated_inverse(inverse: Array, step: Array, change: Array) -> Array:
