@@ -13,9 +13,10 @@ from jaxgd._methods.broyden import broyden_update
 from jaxgd._methods.delayed_matrix import DelayedMatrix
 from jaxgd._methods.line_search import line_search
 from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.units import guessed_scale, starting_scale
 from jaxgd._objective.landscape import DENSE_AT_MOST, Landscape
 from jaxgd._objective.limits import Region
-from jaxgd._objective.preconditioner import first_scale, invert_hessian, precondition
+from jaxgd._objective.preconditioner import invert_hessian
 from jaxgd._trees import pytree
 
 # Steps in a row without a move. The loop sees a level loss a step late, and its verdict mostly ends
@@ -26,6 +27,7 @@ _SLOW = 32, 6  # steps, and more for each parameter: twice what a fit in fair un
 # Parameters. So few are learned in as many steps, whatever the size of the guess, and bold updates
 # would rescale their estimate by too much.
 _FEW = 24
+_MOST_PARAMETERS = 4096  # to be chosen unasked: the matrix is then 128 MB in float64
 _BOLD_FROM = 50  # steps; a run that is this long has an ill-conditioned loss
 
 
@@ -92,6 +94,12 @@ class BFGS(Monotone):
         )
 
 
+def repays_a_matrix(landscape: Landscape) -> bool:
+    """Whether this suits better than L-BFGS: reading the matrix takes no longer than a gradient."""
+    is_affordable = landscape.size <= _MOST_PARAMETERS and landscape.size**2 <= landscape.loss.flops
+    return is_affordable and not landscape.has_dense_sample  # that measures the matrix outright
+
+
 def _is_slow(age: Scalar, size: int) -> Scalar:
     """At the age that counts as slow, and at each doubling of it."""
     if size > DENSE_AT_MOST:  # the measure would know less than the estimate does
@@ -103,14 +111,13 @@ def _is_slow(age: Scalar, size: int) -> Scalar:
 def _afresh(
     state: BFGSState, landscape: Landscape, here: Iterate, region: Region, measure: Scalar
 ) -> BFGSState:
-    xp, site = landscape.xp, (landscape, here.x, here.value, region.slope, region.free)
-    identity = xp.eye(landscape.size, dtype=landscape.dtype)
-
-    def measured() -> tuple[Array, Array]:
-        found = (invert_hessian if landscape.size <= DENSE_AT_MOST else precondition)(*site)
-        return found.scale, identity if found.inverse is None else found.inverse
-
-    scale, inverse = cond(measure, measured, lambda: (first_scale(*site), identity))
+    xp, identity = landscape.xp, landscape.xp.eye(landscape.size, dtype=landscape.dtype)
+    if landscape.size > DENSE_AT_MOST:
+        scale, inverse = starting_scale(landscape, here, region, ~measure), identity
+    else:  # most such runs never have the Hessian compiled
+        measured = lambda: invert_hessian(landscape, here.x, here.value, region.slope, region.free)
+        guessed = lambda: (guessed_scale(here, region.slope), identity)
+        scale, inverse = cond(measure, measured, guessed)
     kept = xp.where(region.free, scale, 0)
     inverse = DelayedMatrix.of(kept[:, None] * inverse * kept[None])
     last = state.last._replace(step=0 * state.last.step)
@@ -123,7 +130,7 @@ def _learned(state: BFGSState, landscape: Landscape, region: Region) -> tuple[BF
     step, change, direction, expected = state.last
     is_box = landscape.limits.is_box
     ahead = inverse.times(change if is_box else slope)
-    image = ahead if is_box else ahead + direction
+    image = xp.where(state.free, ahead, 0) if is_box else ahead + direction
 
     is_many = len(step) > _FEW
     size = _size_shown(step, change, image, is_many & (state.age == 1))

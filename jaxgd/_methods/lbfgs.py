@@ -1,7 +1,7 @@
 """L-BFGS (Liu and Nocedal, 1989), for problems too large to form the Hessian at every step.
 
-Unlike optax's, it starts each update from a measured preconditioner, which is what makes it
-indifferent to the units of each parameter, and it keeps to bounds.
+Unlike optax's, it keeps to bounds, and where the parameters' units are unequal it starts each update
+from a measured preconditioner.
 """
 
 from typing import NamedTuple
@@ -10,14 +10,17 @@ from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, row_of, se
 from jaxgd._data import plan
 from jaxgd._methods.line_search import line_search
 from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.units import starting_scale
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.limits import Region
 from jaxgd._objective.preconditioner import Preconditioner, precondition
 from jaxgd._trees import pytree
 
 # Pairs. Three to seven do nearly as well as more (Liu and Nocedal), and each is two long vectors.
 _MEMORY, _SHORT_MEMORY = 10, 4
 _MOST_FAILURES = 2  # one with its memory and one afresh
-_FIRST_REMEASURE = 16  # steps; probing takes 28 products, so it must not come sooner
+# Steps. Probing takes up to 50 products, so it must not come sooner; on a sample they are cheap.
+_FIRST_REMEASURE, _FIRST_REMEASURE_ON_SAMPLE = 64, 16
 _FORGET_UNTIL = 4  # steps; this early, a fresh dense model is better without the pairs
 
 
@@ -57,8 +60,9 @@ def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Ite
     xp, x, age = landscape.xp, here.x, state.age
     region, dense = landscape.region(x, here.gradient), landscape.has_dense_sample
     # Curvature changes most at first, so it is measured when the age is a power of two.
-    due = (age & (age - 1) == 0) & (dense | (age == 0) | (age >= _FIRST_REMEASURE))
-    measure = lambda: precondition(landscape, x, here.value, region.slope, region.free)
+    first = _FIRST_REMEASURE if landscape.sample_rows is None else _FIRST_REMEASURE_ON_SAMPLE
+    due = (age & (age - 1) == 0) & (dense | (age == 0) | (age >= first))
+    measure = lambda: _preconditioner(landscape, here, region, (age == 0) & (state.failures == 0))
     preconditioner = cond(due, measure, lambda: state.preconditioner)
     pairs = select((age == 0) | (due & dense & (age <= _FORGET_UNTIL)), 0 * age, state.pairs)
     state = state._replace(preconditioner=preconditioner, pairs=pairs)
@@ -68,7 +72,7 @@ def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Ite
     if boxed:
         outwards = ((x <= region.lower) & (direction < 0)) | ((x >= region.upper) & (direction > 0))
         direction = xp.where(outwards, 0, direction)
-    new, moved = line_search(landscape, here, region, direction)
+    new, moved = line_search(landscape, here, region, direction, smooth=True)
 
     slot = pairs % len(state.steps)
     return new, state._replace(
@@ -78,6 +82,15 @@ def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Ite
         steps=with_row(state.steps, slot, new.x - x),
         changes=with_row(state.changes, slot, new.gradient - here.gradient),
     )
+
+
+def _preconditioner(
+    landscape: Landscape, here: Iterate, region: Region, is_first: Scalar
+) -> Preconditioner:
+    if landscape.has_dense_sample:
+        return precondition(landscape, here.x, here.value, region.slope, region.free)
+    may_guess = is_first & (landscape.sample_rows is None)
+    return Preconditioner(starting_scale(landscape, here, region, may_guess), None)
 
 
 def inverse_hessian_times(state: LBFGSState, vector: Array, free: Array | None) -> Array:
