@@ -28,6 +28,8 @@ _SLOW = 32, 6  # steps, and more for each parameter: twice what a fit in fair un
 # would rescale their estimate by too much.
 _FEW = 24
 _MOST_PARAMETERS = 4096  # to be chosen unasked: the matrix is then 128 MB in float64
+_SAME = 0.01  # of the gradient's last change; a GPU need not repeat a gradient exactly
+_RECENT = 0.3  # the last step's weight in a mean of lengths
 _BOLD_FROM = 50  # steps; a run that is this long has an ill-conditioned loss
 
 
@@ -35,14 +37,16 @@ class LastStep(NamedTuple):
     """It enters the estimate a step late, when one pass over that also gives the next direction."""
 
     step: Array
-    change: Array  # of the gradient
+    before: Array  # the gradient
+    after: Array
     direction: Array
-    expected: Scalar  # the curvature along the step, as estimated; zero if a bound bent the step
+    expected: Scalar  # the curvature along the step, as estimated; zero for a cautious update
 
 
 class BFGSState(NamedTuple):
     age: Scalar  # steps that have moved
     failures: Scalar
+    length: Scalar  # to try first
     scale: Array  # for a parameter that leaves its bound
     free: Array
     inverse: DelayedMatrix
@@ -54,14 +58,9 @@ class BFGS(Monotone):
     def begin(self, landscape: Landscape, x: Array) -> BFGSState:
         xp, zeros = landscape.xp, landscape.xp.zeros_like(x)
         inverse = DelayedMatrix.of(xp.zeros((len(x), len(x)), x.dtype))
-        last = LastStep(zeros, zeros, zeros, xp.zeros((), x.dtype))
-        return BFGSState(xp.int32(0), xp.int32(0), zeros, xp.ones(x.shape, bool), inverse, last)
-
-    def reset(self, state: MonotoneState, moved_to: list[Array] | None) -> MonotoneState:
-        search = state.search
-        last = search.last._replace(step=0 * search.last.step)
-        search = search._replace(failures=0 * search.failures, last=last)
-        return super().reset(state._replace(search=search), moved_to)
+        last = LastStep(zeros, zeros, zeros, zeros, xp.zeros((), x.dtype))
+        count, length, free = xp.int32(0), xp.ones((), x.dtype), xp.ones(x.shape, bool)
+        return BFGSState(count, count, length, zeros, free, inverse, last)
 
     def is_exhausted(self, state: MonotoneState) -> Scalar:
         return state.search.failures >= _MOST_FAILURES
@@ -69,8 +68,8 @@ class BFGS(Monotone):
     def search(
         self, state: BFGSState, landscape: Landscape, here: Iterate
     ) -> tuple[Iterate, BFGSState]:
-        xp, x, failures = landscape.xp, here.x, state.failures
-        region = landscape.region(x, here.gradient)
+        xp, x, state = landscape.xp, here.x, _if_unchanged(state, here.gradient)
+        region, failures = landscape.region(x, here.gradient), state.failures
         is_first = (state.age == 0) & (failures == 0)
         is_due = (failures == _MEASURE_AFTER) | ((failures == 0) & _is_slow(state.age, len(x)))
         afresh = lambda _, state: _afresh(state, landscape, here, region, is_due)
@@ -81,16 +80,22 @@ class BFGS(Monotone):
         is_worthwhile = promise > _NO_GAIN * landscape.eps * abs(here.value)
         new, moved = cond(
             is_worthwhile & ((failures == 0) | is_due),
-            lambda: line_search(landscape, here, region, direction, smooth=True),
+            lambda: line_search(landscape, here, region, state.length * direction, smooth=True),
             lambda: (here, xp.bool_(False)),
         )
-        step, change = new.x - x, xp.where(region.free, new.gradient - here.gradient, 0)
+        step = new.x - x
         expected = (region.slope @ step / promise) * (region.slope @ step)
         is_bent = (region.free & ((new.x <= region.lower) | (new.x >= region.upper))).any()
+        is_bold = moved & ~is_bent & (len(x) > _FEW) & (state.age >= _BOLD_FROM)
+        # Bold updates leave the estimate too large, so start from the lengths lately found best.
+        best = expected / (step @ (new.gradient - here.gradient))
+        length = xp.minimum(state.length * (best / state.length) ** _RECENT, 1)
+        expected = select(is_bold, expected, xp.zeros_like(expected))
         return new, state._replace(
+            length=select(is_bold & (best > 0), length, xp.ones_like(length)),
             age=state.age + moved,
             failures=select(moved, 0, xp.minimum(failures + 1, _MOST_FAILURES)),
-            last=LastStep(step, change, direction, select(moved & ~is_bent, expected, 0 * x[0])),
+            last=LastStep(step, here.gradient, new.gradient, direction, expected),
         )
 
 
@@ -98,6 +103,14 @@ def repays_a_matrix(landscape: Landscape) -> bool:
     """Whether this suits better than L-BFGS: reading the matrix takes no longer than a gradient."""
     is_affordable = landscape.size <= _MOST_PARAMETERS and landscape.size**2 <= landscape.loss.flops
     return is_affordable and not landscape.has_dense_sample  # that measures the matrix outright
+
+
+def _if_unchanged(state: BFGSState, gradient: Array) -> BFGSState:
+    """Forgets the last step and any failures if the loss or the point has since been replaced."""
+    xp, last = namespace(gradient), state.last
+    is_same = abs(gradient - last.after).sum() <= _SAME * abs(last.after - last.before).sum()
+    last = last._replace(step=xp.where(is_same, last.step, 0), after=gradient)
+    return state._replace(failures=state.failures * is_same, last=last)
 
 
 def _is_slow(age: Scalar, size: int) -> Scalar:
@@ -113,7 +126,7 @@ def _afresh(
 ) -> BFGSState:
     xp, identity = landscape.xp, landscape.xp.eye(landscape.size, dtype=landscape.dtype)
     if landscape.size > DENSE_AT_MOST:
-        scale, inverse = starting_scale(landscape, here, region, ~measure), identity
+        scale, inverse = starting_scale(landscape, here, region, ~measure, learns=True), identity
     else:  # most such runs never have the Hessian compiled
         measured = lambda: invert_hessian(landscape, here.x, here.value, region.slope, region.free)
         guessed = lambda: (guessed_scale(here, region.slope), identity)
@@ -121,20 +134,20 @@ def _afresh(
     kept = xp.where(region.free, scale, 0)
     inverse = DelayedMatrix.of(kept[:, None] * inverse * kept[None])
     last = state.last._replace(step=0 * state.last.step)
-    return state._replace(scale=scale, free=region.free, inverse=inverse, last=last)
+    state = state._replace(length=xp.ones_like(state.length), last=last)
+    return state._replace(scale=scale, free=region.free, inverse=inverse)
 
 
 def _learned(state: BFGSState, landscape: Landscape, region: Region) -> tuple[BFGSState, Array]:
     """The state once it has taken in the last step, and the direction that it then gives."""
     xp, inverse, slope = landscape.xp, state.inverse, region.slope
-    step, change, direction, expected = state.last
+    step, before, after, direction, expected = state.last
+    change = xp.where(state.free, after - before, 0)
     is_box = landscape.limits.is_box
     ahead = inverse.times(change if is_box else slope)
     image = xp.where(state.free, ahead, 0) if is_box else ahead + direction
 
-    is_many = len(step) > _FEW
-    size = _size_shown(step, change, image, is_many & (state.age == 1))
-    expected = select(is_many & (state.age >= _BOLD_FROM), expected, 0 * expected)
+    size = _size_shown(step, change, image, (len(step) > _FEW) & (state.age == 1))
     update = broyden_update(step, change, size * image, expected)
     factor, rows, weights = update._replace(factor=size * update.factor)
     inverse = inverse.updated(factor, rows, weights)

@@ -1,7 +1,7 @@
 """L-BFGS (Liu and Nocedal, 1989), for problems too large to form the Hessian at every step.
 
-Unlike optax's, it keeps to bounds, and where the parameters' units are unequal it starts each update
-from a measured preconditioner.
+Unlike optax's, it keeps to bounds, and where the parameters' units are unequal it starts each
+update from a measured preconditioner.
 """
 
 from typing import NamedTuple

@@ -13,16 +13,27 @@ from jaxgd._objective.preconditioner import precondition
 # Spreads: standard deviations of the logarithms of sizes.
 _UNEVEN_SLOPES = 1.25  # normal draws have 1.11
 _NOISE_OF_PROBES = 0.3
+_LEARNABLE = 1.6  # over two decades; networks start at up to 1.2
 _CLEARLY_EVENER = 0.5  # more than chance makes of a few slopes
 _OUTLIER = 4  # times the noise
 _CAUTION = 0.25  # of the distance from zero: a first step is no longer, unless that is under one
 
 
-def starting_scale(landscape: Landscape, here: Iterate, region: Region, may_guess: Scalar) -> Array:
-    """A scale whose square, times the slope, makes a fair first step."""
+def starting_scale(
+    landscape: Landscape, here: Iterate, region: Region, may_guess: Scalar, learns: bool = False
+) -> Array:
+    """A scale whose square, times the slope, makes a fair first step.
+
+    A method that `learns` all the curvature keeps the units of a start that is not zero, unless
+    they are far off. Those of a network's random weights outlast the curvature that they start at.
+    """
+    guessed = _sized(landscape.xp.ones_like(here.x), here, region.slope)
     is_fair = may_guess & ~(_spread(region.slope) > _UNEVEN_SLOPES)
-    guessed = lambda: _sized(landscape.xp.ones_like(here.x), here, region.slope)
-    return cond(is_fair, guessed, lambda: _measured(landscape, here, region))
+    scale = cond(is_fair, lambda: guessed, lambda: _measured(landscape, here, region))
+    if not learns:
+        return scale
+    is_chosen = 2 * (here.x != 0).sum() > landscape.size
+    return select(may_guess & is_chosen & (_spread(scale) < _LEARNABLE), guessed, scale)
 
 
 def guessed_scale(here: Iterate, slope: Array) -> Array:
