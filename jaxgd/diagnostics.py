@@ -189,7 +189,7 @@ def _scaled_extremes(landscape: Landscape) -> tuple[Scalar, Scalar, Scalar]:
     x = landscape.flatten(landscape.like)
     with landscape.full_precision(), like_xla():
         value, gradient = landscape.value_and_gradient(x)
-        scale = quadratic_model(landscape, x, value, landscape.region(x, gradient)).scale
+        scale = quadratic_model(landscape, x, value, gradient, landscape.region(x, gradient)).scale
         return *extreme_curvatures(landscape, x, _EXACT_UP_TO, scale), norm([gradient])
 
 

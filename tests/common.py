@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgd
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -50,6 +52,10 @@ DATA, START = regression(), np.zeros(3)
 
 def fit(loss=row_squared, data=DATA, **options):
     return jaxgd.minimize(loss, START, data, **options)
+
+
+def method_of(loss, params, data=None, **options):
+    return type(prepare(Call(loss, params, data, **options)).problem.method).__name__
 
 
 def assert_same_run(first, second):

@@ -15,7 +15,7 @@ from jaxgd._api.call import Call
 from jaxgd._api.prepare import prepare
 from jaxgd._methods.trust_region import trust_region_step
 from jaxgd._objective.gauss_newton import GaussNewtonLandscape
-from tests.common import assert_same_run, regression
+from tests.common import assert_same_run, method_of, regression
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -37,10 +37,6 @@ def by_scipy(weights=1.0, **options):
     residuals = lambda p: root * (p[0] * np.exp(-p[1] * T) + p[2] - Y)
     jacobian = lambda p: root[:, None] * decay_jacobian(p)
     return scipy.optimize.least_squares(residuals, START, jacobian, **TIGHT, **options).x
-
-
-def method_of(loss, params, data=None, **options):
-    return type(prepare(Call(loss, params, data, **options)).problem.method).__name__
 
 
 @jax.custom_vjp

@@ -1,7 +1,7 @@
 """jaxgd's own method for a call: the one that it names, or else the cheapest that suits."""
 
 from jaxgd._methods.averaged_adam import AveragedAdam
-from jaxgd._methods.bfgs import BFGS
+from jaxgd._methods.bfgs import BFGS, repays_a_matrix
 from jaxgd._methods.contract import Method
 from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
@@ -54,7 +54,9 @@ def _cheapest(landscape: Landscape) -> str:
     objective = landscape.loss.objective
     if objective.least_squares and not objective.gradients and not has_no_pushforward(objective):
         return "gauss-newton"
-    return "newton" if landscape.has_dense_hessian else "lbfgs"
+    if landscape.has_dense_hessian:
+        return "bfgs" if landscape.has_dear_hessian else "newton"
+    return "bfgs" if repays_a_matrix(landscape) else "lbfgs"
 
 
 def _holds_jacobian(landscape: Landscape) -> bool:

@@ -2,13 +2,18 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace, select
+from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, map_rows, namespace, select
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
+from jaxgd._objective.random_vectors import random_vector
 
 _EQUILIBRATION_SWEEPS = 6  # each halves the logarithm of the imbalance
 _RESCALE_BEYOND = 2.0  # smaller changes of scale are not worth losing the eigenbasis for
 _FASTEST_SCALE_GROWTH = 2.1  # just enough to count as a change
+_DIFFERENCE_STEP = (
+    0.4  # a power of eps; under a half, as a parameter's size may understate its unit
+)
+_LONGER = 4  # the checking step, over the longest of the others
 
 
 def _hessian_in(
@@ -75,6 +80,31 @@ def equilibrated_eigen(landscape: Landscape, x: Array, free: Array) -> Eigen:
     scale, flat = _equilibrate(hessian)
     curvatures, basis = eigh(_scaled(scale, hessian) + xp.diag(flat.astype(x.dtype)))
     return Eigen(scale, basis[:, ::-1], curvatures[::-1], flat)
+
+
+def eigen_by_differences(
+    landscape: Landscape, x: Array, gradient: Array, region: Region
+) -> tuple[Eigen, Scalar]:
+    """The Hessian from one gradient for each parameter; and an estimate of a curvature's error.
+
+    Noise shows as asymmetry. Steps that are too long, or a kink, show in one more difference,
+    which goes the other way and further, about as far in each parameter's unit of curvature.
+    """
+    xp, free = landscape.xp, region.free
+    steps = xp.where(x == 0, 1, abs(x)) * landscape.eps**_DIFFERENCE_STEP
+    steps = xp.where(free, (x + xp.where(x + steps > region.upper, -steps, steps)) - x, 0)
+    change = lambda move: xp.where(free, landscape.value_and_gradient(x + move)[1] - gradient, 0)
+    columns = map_rows(change, xp.diag(steps)) / xp.where(free, steps, 1)[:, None]
+    columns = xp.where(free[:, None], columns, xp.eye(len(x), dtype=x.dtype))
+    scale, flat = _equilibrate((columns + columns.T) / 2)
+    scaled = _scaled(scale, columns)
+
+    length = _LONGER * xp.abs(steps / scale).max()
+    back = -length * xp.sign(steps) * (1 + abs(random_vector(0, x))) / 2
+    missed = xp.linalg.norm(scale * change(scale * back) - back @ scaled) / length
+    curvatures, basis = eigh((scaled + scaled.T) / 2)
+    error = xp.linalg.norm(scaled - scaled.T) + missed
+    return Eigen(scale, basis[:, ::-1], curvatures[::-1], flat), error
 
 
 def decompose(

@@ -21,9 +21,13 @@ from jaxgd._trees import Leaves
 DENSE_ALWAYS, DENSE_AT_MOST = 24, 256
 SAMPLED_DENSE_AT_MOST = 768  # for the Hessian of a sample of the rows
 
-# Operations. Below this, the gradient's program gives the loss too: compiling one for the loss
-# alone would take longer than all the gradients wasted.
-_VALUE_APART_FROM = 2**28
+# A Hessian is dear from so many parameters, and so many operations for one value times that count;
+# but not if those are few for each number read, since one pass over the data serves all products.
+_DEAR_SIZE, _DEAR_OPERATIONS, _DEAR_INTENSITY = 4, 2**25, 8
+
+# Operations, in all or for each parameter. Below both, the gradient's program gives the loss too:
+# compiling one for the loss alone would take longer than all the gradients wasted.
+_VALUE_APART_FROM, _VALUE_APART_EACH = 2**28, 2**17
 
 
 def real_size(params: Leaves) -> int:
@@ -104,7 +108,7 @@ class Landscape:
 
     def value(self, x: Array) -> Scalar:
         """The loss with its penalty."""
-        if self.xp is np and self._is_cheap:
+        if self.xp is np and not self.has_own_value:
             return self.value_and_gradient(x)[0]
         params = self.unflatten(x)
         return self._penalised(self._value(params), params)
@@ -159,8 +163,11 @@ class Landscape:
         return self.loss.with_trusted_gradient().in_plain_chunks()
 
     @functools.cached_property
-    def _is_cheap(self) -> bool:
-        return not _VALUE_APART_FROM <= self.loss.flops < math.inf
+    def has_own_value(self) -> bool:
+        """Whether the loss alone is worth a program."""
+        flops = self.loss.flops
+        is_long = flops >= min(_VALUE_APART_FROM, _VALUE_APART_EACH * self.size)
+        return flops < math.inf and (is_long or self._has_dear_products)
 
     @functools.cached_property
     def _value(self) -> bound[Outputs]:
@@ -174,7 +181,7 @@ class Landscape:
     @functools.cached_property
     def _gradient(self) -> bound[tuple[Outputs, Leaves]]:
         program = derivatives.gradient_program(self.loss, self.like)
-        if program.is_new and self.xp is np and derivatives.has_hessian(self._trusted):
+        if program.is_new and self.xp is np and self._wants_products:
             program.compile_ahead(self.like)
             # Whatever wants a landscape's slope wants its curvature next.
             source = self.on_sample()
@@ -183,6 +190,27 @@ class Landscape:
             with contextlib.suppress(NotImplementedError):
                 source._products.compile_ahead(self.like, vectors)
         return program
+
+    @property
+    def _wants_products(self) -> bool:
+        is_spared = self.has_dear_hessian and self.has_dense_hessian
+        return derivatives.has_hessian(self._trusted) and not is_spared
+
+    @property
+    def has_dear_hessian(self) -> bool:
+        """Whether each of its columns costs a gradient or more, and that time is felt."""
+        is_absent = not self._trusted.objective.is_twice_differentiable
+        return self.size > 1 if is_absent else self._has_dear_products
+
+    @property
+    def _has_dear_products(self) -> bool:
+        loss = self.loss
+        if self.size < _DEAR_SIZE or self.size * loss.flops < _DEAR_OPERATIONS:
+            return False
+        if not isinstance(loss.rows, Resident):
+            return False
+        captured = next(iter(loss.objective.losses.values())).arrays
+        return loss.flops >= _DEAR_INTENSITY * sum(x.size for x in (*captured, *loss.rows.leaves))
 
     @functools.cached_property
     def sample_rows(self) -> int | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, select, while_loop
 from jaxgd._objective.conjugate_gradients import Solve, conjugate_gradients
-from jaxgd._objective.curvature import Eigen, decompose
+from jaxgd._objective.curvature import Eigen, decompose, eigen_by_differences
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.preconditioner import precondition
@@ -41,12 +41,17 @@ class Model(NamedTuple):
     settle: Callable[[Array], Array] | None = None
 
 
-def quadratic_model(landscape: Landscape, x: Array, value: Scalar, region: Region) -> Model:
-    build = _dense_model if landscape.has_dense_hessian else _iterative_model
-    return build(landscape, x, value, region)
+def quadratic_model(
+    landscape: Landscape, x: Array, value: Scalar, gradient: Array, region: Region
+) -> Model:
+    if landscape.has_dense_hessian:
+        return _dense_model(landscape, x, value, gradient, region)
+    return _iterative_model(landscape, x, value, region)
 
 
-def _dense_model(landscape: Landscape, x: Array, value: Scalar, region: Region) -> Model:
+def _dense_model(
+    landscape: Landscape, x: Array, value: Scalar, gradient: Array, region: Region
+) -> Model:
     xp, eps = landscape.xp, landscape.eps
 
     def unresolved(carry: tuple[Scalar, Eigen]) -> Scalar:
@@ -58,7 +63,12 @@ def _dense_model(landscape: Landscape, x: Array, value: Scalar, region: Region) 
         rounds, eigen = carry
         return rounds + 1, decompose(landscape, x, value, region, eigen, rounds == 0)
 
-    _, eigen = while_loop(unresolved, refine, (xp.int32(0), Eigen.unknown(x)))
+    first = xp.int32(0), Eigen.unknown(x)
+    if landscape.has_dear_hessian:  # a clear minimum shows without its exact products
+        rough, error = eigen_by_differences(landscape, x, gradient, region)
+        is_clear = rough.curvatures[-1] > CLEAR_CURVATURE * (error + rough.rounding(eps))
+        first = select(is_clear, (xp.int32(2), rough), first)
+    _, eigen = while_loop(unresolved, refine, first)
     scale, basis, curvatures, flat = eigen
     clear = curvatures > CLEAR_CURVATURE * eigen.rounding(eps)
 

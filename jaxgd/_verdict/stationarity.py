@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, select
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
@@ -46,16 +48,37 @@ class _Allowance(NamedTuple):
 
 def local_view(landscape: Landscape, x: Array, bar: Bar, pinned: Array) -> LocalView:
     # The work is split up so that few long vectors are held during the model's solves.
-    xp, eps = landscape.xp, landscape.eps
+    xp = landscape.xp
     value, gradient = landscape.value_and_gradient(x)
     region = landscape.region(x, gradient)
     slope = select(pinned.any(), xp.where(pinned, 0, region.slope), region.slope)
     region = region._replace(slope=slope, free=region.free & ~pinned)
-    model = quadratic_model(landscape, x, value, region)
+    model = quadratic_model(landscape, x, value, gradient, region)
+    # The gradient's noise can only excuse a slope, and the loss alone is quicker to sample.
+    if landscape.has_own_value and landscape.has_dense_hessian and xp is np:
+        allowed = _allowance(landscape, x, value, None, region, model, bar)
+        view = _view(landscape, x, value, region.free, region.slope, model, bar, allowed)
+        if view.is_stationary:
+            return view
     allowed = _allowance(landscape, x, value, gradient, region, model, bar)
-    negligible, tolerable, vanished = allowed.negligible, allowed.tolerable, allowed.vanished
-    free, slope = region.free, xp.where(vanished, 0, model.scale * region.slope)
+    free, slope = region.free, region.slope
     del gradient, region
+    return _view(landscape, x, value, free, slope, model, bar, allowed)
+
+
+def _view(
+    landscape: Landscape,
+    x: Array,
+    value: Scalar,
+    free: Array,
+    slope: Array,
+    model: Model,
+    bar: Bar,
+    allowed: _Allowance,
+) -> LocalView:
+    xp, eps = landscape.xp, landscape.eps
+    negligible, tolerable, vanished = allowed.negligible, allowed.tolerable, allowed.vanished
+    slope = xp.where(vanished, 0, model.scale * slope)
     prediction = model.predict(slope, xp.minimum(negligible, allowed.nearby), tolerable)
     # A constant added to the loss makes any gain negligible, so the parameters must be close too.
     is_close = (prediction.clear_gain <= allowed.nearby) | allowed.is_quiet
@@ -102,7 +125,7 @@ def _allowance(
     landscape: Landscape,
     x: Array,
     value: Scalar,
-    gradient: Array,
+    gradient: Array | None,
     region: Region,
     model: Model,
     bar: Bar,
@@ -157,9 +180,14 @@ class _Noise(NamedTuple):
 
 
 def _rounding_noise(
-    landscape: Landscape, x: Array, value: Scalar, gradient: Array, region: Region, nudge: Array
+    landscape: Landscape,
+    x: Array,
+    value: Scalar,
+    gradient: Array | None,
+    region: Region,
+    nudge: Array,
 ) -> _Noise:
-    """How much the loss and gradient change over four moves too small to matter."""
+    """How much the loss and any `gradient` change over four moves too small to matter."""
     xp = landscape.xp
     larger = lambda old, new: xp.where(xp.isfinite(new) & (new > old), new, old)
 
@@ -168,8 +196,11 @@ def _rounding_noise(
         return xp.clip(random_signs(number >> 1, x) * nudge * sign + x, region.lower, region.upper)
 
     def sample(number: Scalar, noise: _Noise) -> _Noise:
-        new_value, change = landscape.value_and_gradient(nudged(number))
-        change = xp.abs(change - gradient)
-        return _Noise(larger(noise.value, abs(new_value - value)), larger(noise.gradient, change))
+        if gradient is None:
+            new_value, spread = landscape.value(nudged(number)), noise.gradient
+        else:
+            new_value, spread = landscape.value_and_gradient(nudged(number))
+            spread = larger(noise.gradient, xp.abs(spread - gradient))
+        return _Noise(larger(noise.value, abs(new_value - value)), spread)
 
     return fori_loop(0, 4, sample, _Noise(xp.zeros_like(value), xp.zeros(x.shape, x.dtype)))
