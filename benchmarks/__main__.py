@@ -35,6 +35,7 @@ SUITES = {
         "to_the_optimum",
         "estimators",
     ],
+    "hard_fits": ["curve_fits", "least_squares_speed", "dear_hessians"],
     "quasi_newton": ["physics_informed", "large_functions", "dear_gradients", "small_functions"],
     "scripts": ["examples"],
     "scaling": ["from_disk", "from_a_loader", "sparse_features", "checkpoints", "growth"],

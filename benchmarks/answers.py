@@ -61,7 +61,7 @@ def _jaxgd(loss):
     )
 
 
-def _tally(counts, problem, point, claimed):
+def tally(counts, problem, point, claimed):
     solved = problem.is_solved(point)
     counts.update({"fits": 1, "solved": int(solved), "solved and said so": int(solved and claimed)})
     counts["false"] += bool(claimed and not solved and can_descend(problem.residuals, point))
@@ -78,7 +78,7 @@ def nist_peers(scale):
                 for problem in problems:
                     solve = solver(problem.loss)
                     for start in problem.starts:
-                        _tally(counts, problem, *solve(start))
+                        tally(counts, problem, *solve(start))
         except ModuleNotFoundError as error:
             counts = {"note": f"skipped: {error.name} is not installed"}
         yield {"method": name, **counts}
@@ -98,7 +98,7 @@ def other_problems(scale):
                 for start in problem.starts:
                     for factor in (1, 1e6, 1e-6):
                         point, result = rescaled_fit(problem.residuals, start, factor)
-                        _tally(counts, problem, point, result.converged)
+                        tally(counts, problem, point, result.converged)
         yield {"problems": name, **counts}
         jax.clear_caches()
 

@@ -66,6 +66,46 @@ def _predator_and_prey():
     return loss, true * [1.1, 0.9, 1.1, 0.9], (times, seen)
 
 
+def _gaussian_process(points):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(points, 8))
+
+    def covariance(xp, p, x):
+        z = x * xp.exp(-p[:-2])
+        squares = (z * z).sum(1)
+        signal = xp.exp(2 * p[-2] + z @ z.T - (squares[:, None] + squares[None]) / 2)
+        return signal + xp.exp(2 * p[-1]) * xp.eye(points)
+
+    def loss(p, x, y):
+        root = jnp.linalg.cholesky(covariance(jnp, p, x))
+        white = jax.scipy.linalg.solve_triangular(root, y, lower=True)
+        return white @ white / 2 + jnp.log(jnp.diag(root)).sum()
+
+    true = np.log([*rng.uniform(1.5, 4, 8), 1, 0.1])
+    y = np.linalg.cholesky(covariance(np, true, x)) @ rng.normal(size=points)
+    return loss, np.zeros(10), (x, y)
+
+
+def _in_logarithms(make):
+    """L-BFGS-B's first step has a length of one, which must not make a rate negative."""
+    loss, start, data = make()
+    return lambda p, *data: loss(jnp.exp(p), *data), np.log(start), data
+
+
+def against_l_bfgs_b(make):
+    loss, start, data = make()
+    both, on_device = jax.jit(jax.value_and_grad(loss)), jax.device_put(data)
+    return (
+        lambda: converged_loss(jaxgd.minimize(loss, start, data)),
+        lambda: scipy.optimize.minimize(both, start, on_device, "L-BFGS-B", jac=True).fun,
+    )
+
+
+def _in_float64(calls, make):
+    jax.config.update("jax_enable_x64", True)
+    return calls(make)
+
+
 def against_optimistix(make):
     import optimistix
 
@@ -78,10 +118,10 @@ def against_optimistix(make):
         found = optimistix.minimise(function, solver, first, data, max_steps=2000, throw=False)
         return found.state.f_info.f
 
-    return lambda: _converged(jaxgd.minimize(loss, start, data)), rival
+    return lambda: converged_loss(jaxgd.minimize(loss, start, data)), rival
 
 
-def _converged(result):
+def converged_loss(result):
     assert result.converged, result.message
     return result.loss
 
@@ -94,7 +134,7 @@ def five_row_counts():
         return scipy.optimize.minimize(jax.jit(jax.value_and_grad(loss)), start, data, jac=True).fun
 
     return (
-        lambda: sum(float(_converged(jaxgd.minimize(*fit))) for fit in fits),
+        lambda: sum(float(converged_loss(jaxgd.minimize(*fit))) for fit in fits),
         lambda: sum(by_scipy(*fit) for fit in fits),
     )
 
@@ -102,7 +142,7 @@ def five_row_counts():
 def plain_descent():
     """The rival is told how many steps are enough."""
     task = linear_task("logistic", 1000, 10, None, 2000)
-    run = lambda: _converged(task.fit(learning_rate=0.5))
+    run = lambda: converged_loss(task.fit(learning_rate=0.5))
     return run, rivals.expert(task, optax.sgd(0.5))
 
 
@@ -155,6 +195,11 @@ class Job(NamedTuple):
 
 BFGS, SCAN, STEP = "Optimistix BFGS", "one jit of nested scans", "a jitted optax step"
 NEWTON = "scikit-learn newton-cholesky"
+L_BFGS_B, DEAR_TARGET = "SciPy L-BFGS-B, jitted gradient", 0.67
+DEAR = {
+    "Gaussian process, 10 parameters, 520 points": partial(_gaussian_process, 520),
+    "4 log rates through diffrax": partial(_in_logarithms, _predator_and_prey),
+}
 JOBS = {
     "5-parameter curve, 200 rows": Job(partial(against_optimistix, partial(_curve, 200)), BFGS, 1),
     "negative binomial, 2,000 × 6": Job(
@@ -194,6 +239,10 @@ JOBS = {
         for tuned in (True, False)
     },
 }
+JOBS |= {
+    work: Job(partial(_in_float64, against_l_bfgs_b, make), L_BFGS_B, DEAR_TARGET)
+    for work, make in DEAR.items()
+}
 
 
 def _launch(work, side):
@@ -226,7 +275,7 @@ def compared(work, rounds):
 
 
 def first_calls(scale):
-    for work in list(JOBS)[::scale]:
+    for work in [work for work in JOBS if work not in DEAR][::scale]:
         yield compared(work, JOBS[work].rounds if scale == 1 else 1)
 
 
