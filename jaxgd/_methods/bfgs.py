@@ -108,7 +108,7 @@ def repays_a_matrix(landscape: Landscape) -> bool:
 def _if_unchanged(state: BFGSState, gradient: Array) -> BFGSState:
     """Forgets the last step and any failures if the loss or the point has since been replaced."""
     xp, last = namespace(gradient), state.last
-    is_same = abs(gradient - last.after).sum() <= _SAME * abs(last.after - last.before).sum()
+    is_same = xp.abs(gradient - last.after).sum() <= _SAME * xp.abs(last.after - last.before).sum()
     last = last._replace(step=xp.where(is_same, last.step, 0), after=gradient)
     return state._replace(failures=state.failures * is_same, last=last)
 

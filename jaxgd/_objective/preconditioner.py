@@ -70,7 +70,7 @@ def invert_hessian(
 
 def _inverted(landscape: Landscape, x: Array, free: Array) -> tuple[Array, Array, Array]:
     scale, basis, curvatures, flat = equilibrated_eigen(landscape, x, free)
-    curvatures = abs(curvatures) + _RIDGE * landscape.eps * abs(curvatures).max()
+    curvatures = abs(curvatures) + _RIDGE * landscape.eps * landscape.xp.abs(curvatures).max()
     return scale, (basis / curvatures[None]) @ basis.T, flat
 
 
