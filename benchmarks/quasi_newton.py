@@ -153,7 +153,7 @@ def _timed(run, steps):
 
 
 def compare_on_network(network, steps):
-    """BFGS gets as many steps as each rival, and then no more time than the faster one took."""
+    """BFGS gets as many steps as each rival, and then as much time. The closer rival counts."""
     loss, start = network.make_loss(), network.start()
     both = _both(loss)
 
@@ -170,13 +170,17 @@ def compare_on_network(network, steps):
         run(2)  # compiles
         point, seconds[name] = _timed(run, steps)
         errors[name] = network.error(point)
-    best = min(errors["lbfgs"], errors["SciPy"])
-    share = min(1, min(seconds["lbfgs"], seconds["SciPy"]) / seconds["bfgs"])
+
+    def lead_in_same_time(rival):
+        share = min(1, seconds[rival] / seconds["bfgs"])
+        return errors[rival] / network.error(runs["bfgs"](max(1, int(share * steps))))
+
+    rivals = "lbfgs", "SciPy"
     return {
         **{f"{name} error": error for name, error in errors.items()},
         **{f"{name} (s)": taken for name, taken in seconds.items()},
-        "times less, same steps": best / errors["bfgs"],
-        "times less, same time": best / network.error(runs["bfgs"](max(1, int(share * steps)))),
+        "times less, same steps": min(errors[rival] for rival in rivals) / errors["bfgs"],
+        "times less, same time": min(map(lead_in_same_time, rivals)),
     }
 
 
