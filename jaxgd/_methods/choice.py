@@ -39,7 +39,7 @@ def choose_method(
     landscape = Landscape(loss, Limits(), shapes_of(params))
     if name is not None:
         _refuse_unsuited(name, landscape, is_exact)
-    match name or _cheapest(landscape):
+    match name or _cheapest(landscape, limits):
         case "gauss-newton":
             return GaussNewton() if _holds_jacobian(landscape) else TruncatedGaussNewton()
         case "newton":
@@ -50,13 +50,14 @@ def choose_method(
             return LBFGS()
 
 
-def _cheapest(landscape: Landscape) -> str:
+def _cheapest(landscape: Landscape, limits: Limits) -> str:
     objective = landscape.loss.objective
     if objective.least_squares and not objective.gradients and not has_no_pushforward(objective):
         return "gauss-newton"
     if landscape.has_dense_hessian:
         return "bfgs" if landscape.has_dear_hessian else "newton"
-    return "bfgs" if repays_a_matrix(landscape) else "lbfgs"
+    # BFGS updates its matrix for each parameter that meets or leaves a bound, which adds up.
+    return "bfgs" if repays_a_matrix(landscape) and not limits.is_box else "lbfgs"
 
 
 def _holds_jacobian(landscape: Landscape) -> bool:
