@@ -1,7 +1,7 @@
 """jaxgd's own method for a call: the one that it names, or else the cheapest that suits."""
 
 from jaxgd._methods.averaged_adam import AveragedAdam
-from jaxgd._methods.bfgs import BFGS
+from jaxgd._methods.bfgs import BFGS, repays_a_matrix
 from jaxgd._methods.contract import Method
 from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
@@ -39,7 +39,7 @@ def choose_method(
     landscape = Landscape(loss, Limits(), shapes_of(params))
     if name is not None:
         _refuse_unsuited(name, landscape, is_exact)
-    match name or _cheapest(landscape):
+    match name or _cheapest(landscape, limits):
         case "gauss-newton":
             return GaussNewton() if _holds_jacobian(landscape) else TruncatedGaussNewton()
         case "newton":
@@ -50,11 +50,14 @@ def choose_method(
             return LBFGS()
 
 
-def _cheapest(landscape: Landscape) -> str:
+def _cheapest(landscape: Landscape, limits: Limits) -> str:
     objective = landscape.loss.objective
     if objective.least_squares and not objective.gradients and not has_no_pushforward(objective):
         return "gauss-newton"
-    return "newton" if landscape.has_dense_hessian else "lbfgs"
+    if landscape.has_dense_hessian:
+        return "bfgs" if landscape.has_dear_hessian else "newton"
+    # BFGS updates its matrix for each parameter that meets or leaves a bound, which adds up.
+    return "bfgs" if repays_a_matrix(landscape) and not limits.is_box else "lbfgs"
 
 
 def _holds_jacobian(landscape: Landscape) -> bool:
