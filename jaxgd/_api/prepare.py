@@ -28,6 +28,7 @@ from jaxgd._data.placement import Placement, default_platform, own_placement, re
 from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import Problem, Settings
 from jaxgd._loop.state import Clock
+from jaxgd._methods.choice import is_own_method
 from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate
 from jaxgd._objective.constraints import build_limits
 from jaxgd._objective.landscape import Landscape
@@ -36,6 +37,7 @@ from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, full_precision
 from jaxgd._objective.params import split_params
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
+from jaxgd._result.messages import Notes
 from jaxgd._run.begin import Start
 from jaxgd._staging.cache import Effort
 from jaxgd._staging.gathering import is_prefetched
@@ -57,8 +59,8 @@ class Prepared(NamedTuple):
         return Landscape(loss, problem.limits, problem.fetch(self.start.params))
 
 
-def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
-    """`resumed` is where the run that this one carries on had got to."""
+def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) -> Prepared:
+    """`resumed` is where the run that this one carries on had got to. `for_runs`: of a sweep."""
     done = (
         0 if resumed is None or is_traced(resumed) or np.ndim(resumed.batch) else int(resumed.batch)
     )
@@ -105,7 +107,7 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         (on_batches, on_all_rows, evaluation, method, limits, Start(params, model, seed))
     )
     parts = (on_batches, evaluation, rows, method, limits, rule.test, held_out, start, resumed)
-    traced = is_staging() or is_traced((parts, rule.tolerance))
+    traced = for_runs or is_staging() or is_traced((parts, rule.tolerance))
     sources = [source, *held_out_sources]
     reads_loader = any(each.live_loader is not None for each in sources)
     is_near = placement.mesh is None and plan.keeps_books_on_host(
@@ -151,6 +153,21 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
         for_batch=for_batch,
     )
     return Prepared(problem, start, budget, layout, placement, sources)
+
+
+def notes_of(call: Call, prepared: Prepared) -> Notes:
+    loader = prepared.sources[0].loader
+    return Notes(
+        sign=call.sign,
+        exact=prepared.problem.is_exact,
+        has_verdict=prepared.problem.tolerance is not None,
+        own_method=is_own_method(call.optimizer, call.learning_rate),
+        plain_descent=call.optimizer is None,
+        default_budget=prepared.budget.is_default,
+        needs_rate=prepared.problem.limits.prox is not None,
+        can_go_on=loader is None or not loader.one_shot,
+        data_names=prepared.sources[0].dataset.names,
+    )
 
 
 def _as_array(number: Tree) -> np.ndarray:

@@ -18,17 +18,32 @@ from jaxgd._trees import Tree, is_traced
 
 _MOST_ENTRIES = 2**14 + 1
 _MOST_BYTES = 2**28
+_SWEEP_BYTES, _FEWEST_IN_SWEEP = 2**26, 64  # for all its runs; and entries for each
 # A buffer this small costs nothing, and one size for all budgets spares each its own compile.
 FREE_BYTES = 2**20
 
 
 def capacity_for(entry: Tree, epochs: int | None, free_bytes: int = 0) -> int:
     """Room for `epochs` entries, or with None for any number, within the limits."""
-    size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(entry))
+    size = _bytes(entry)
     most = min(_MOST_ENTRIES, max(3, _MOST_BYTES // size) | 1)
     if epochs is None:
         return most
     return min(most, 2 ** (max(epochs, free_bytes // size // 2, 3) - 1).bit_length() + 1)
+
+
+def for_runs(entry: Tree, epochs: int, runs: int) -> Tree:
+    """Empty NumPy buffers with a leading axis of runs, which share the room for them."""
+    share = max(_FEWEST_IN_SWEEP, _SWEEP_BYTES // (runs * _bytes(entry)))
+    capacity = capacity_for(entry, max(epochs, 2 * _FEWEST_IN_SWEEP))
+    if capacity > share + 2:
+        capacity = 2 ** share.bit_length() // 2 - 1  # which `enlarged` will leave alone
+    zeros = lambda leaf: np.zeros((runs, capacity + 1, *leaf.shape), leaf.dtype)
+    return jax.tree.map(zeros, entry)
+
+
+def _bytes(entry: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(entry))
 
 
 def capacity_of(buffers: Tree, runs_axes: int = 0) -> int:
@@ -40,8 +55,12 @@ def empty(entry: Tree, capacity: int, xp: ModuleType) -> Tree:
 
 
 def enlarged(buffers: Tree, capacity: int) -> Tree:
-    """Only a buffer sized for its run's budget is ever enlarged, and that one has not wrapped."""
-    if (extra := capacity - capacity_of(buffers)) <= 0:
+    """Only a buffer sized for its run's budget is ever enlarged, and that one has not wrapped.
+
+    Its capacity is one more than a power of two.
+    """
+    old = capacity_of(buffers)
+    if (extra := capacity - old) <= 0 or (old - 1).bit_count() != 1:
         return buffers
     pad = namespace(buffers).pad
     return jax.tree.map(lambda b: pad(b, [(0, extra)] + [(0, 0)] * (b.ndim - 1)), buffers)
@@ -49,8 +68,8 @@ def enlarged(buffers: Tree, capacity: int) -> Tree:
 
 def slot_of(epoch: Scalar, capacity: int) -> Scalar:
     if namespace(epoch) is np:
-        kept = epoch % (1 << (int(epoch) // capacity).bit_length()) == 0
-        return epoch % capacity if kept else capacity
+        kept = epoch % (1 << np.frexp(epoch // capacity)[1]) == 0
+        return np.where(kept, epoch % capacity, capacity)[()]
     stride = 1 << (32 - jax.lax.clz(jax.lax.div(epoch, np.int32(capacity))))
     return jnp.where(epoch & (stride - 1) == 0, jax.lax.rem(epoch, np.int32(capacity)), capacity)
 

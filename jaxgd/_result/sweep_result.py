@@ -1,11 +1,14 @@
 """What a sweep returns."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd._optional import require
+from jaxgd._result.messages import Notes
+from jaxgd._result.record import Record
 from jaxgd._result.result import Result
 from jaxgd._staging.settings import lenient
 from jaxgd._status import Status
@@ -16,16 +19,23 @@ class SweepResult(Result):
     """A [`Result`][jaxgd.Result] whose arrays have a leading run axis; `result[i]` is one run."""
 
     settings: dict[str, Any]
-    """The value that each run had for each thing that was varied."""
+    """The value that each run had for each thing that was varied.
+
+    Those of `"start"` and `"dataset"` are places in `starts` and `datasets`.
+    """
+
+    def __init__(
+        self, record: Record | Callable[[], Record], notes: Notes, settings: dict[str, Any]
+    ) -> None:
+        super().__init__(record, notes)
+        self.settings = settings
 
     def tree_flatten(self) -> Any:
         return (self._record, self.settings), self._notes
 
     @classmethod
     def tree_unflatten(cls, notes: Any, children: Any) -> "SweepResult":
-        result = cls(children[0], notes)
-        result.settings = children[1]
-        return result
+        return cls(children[0], notes, children[1])
 
     def __len__(self) -> int:
         return len(self.loss)

@@ -140,6 +140,11 @@ class Hook(contextlib.AbstractContextManager[Any]):
         pass
 
 
+def next_length(length: int, taken: int, seconds: float) -> int:
+    """Steps for the next segment, after one that was allowed `length`."""
+    return max(1, min(int(taken * _SEGMENT_SECONDS / seconds), length * _FASTEST_GROWTH, 2**30))
+
+
 def drive(run: Run, hooks: Sequence[Hook]) -> None:
     """Where segments end depends on the time, but the numbers do not."""
     length = 1
@@ -148,8 +153,7 @@ def drive(run: Run, hooks: Sequence[Hook]) -> None:
     while run.state.status == RUNNING and (step := run.clock.step) < run.end:
         began = time.perf_counter()
         run.advance(min(step + length, run.end, *(hook.next_stop(run) for hook in hooks)))
-        fits = int((run.clock.step - step) * _SEGMENT_SECONDS / (time.perf_counter() - began))
-        length = run.agreed(max(1, min(fits, length * _FASTEST_GROWTH, 2**30)))
+        length = run.agreed(next_length(length, run.clock.step - step, time.perf_counter() - began))
         run.review()
         for hook in hooks:
             hook.after_segment(run)

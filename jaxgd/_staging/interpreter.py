@@ -59,9 +59,7 @@ class Interpreted:
 
 
 def _shape_in_one_run(node: Any) -> jax.ShapeDtypeStruct:
-    if not is_per_run(node):
-        return shape_of(node)
-    return jax.ShapeDtypeStruct(node.table.shape[1:], node.table.dtype)
+    return node.like_one if is_per_run(node) else shape_of(node)
 
 
 def _kind_of(node: Any) -> Kind:

@@ -19,8 +19,8 @@ Rule = Callable[..., Any]
 Shape = tuple[int, ...]
 
 _ELEMENTWISE: dict[str, Rule] = {
-    **{name: getattr(np, name) for name in "abs sign sqrt square floor ceil real imag conj".split()},
-    **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log1p".split()},
+    **{name: getattr(np, name) for name in ["abs", "sign", "sqrt", "square", "floor", "ceil", "real", "imag", "conj"]},
+    **{name: getattr(np, name) for name in ["exp", "exp2", "expm1", "log", "log2", "log1p"]},
     "add": np.add,
     "add_any": np.add,
     "sub": np.subtract,

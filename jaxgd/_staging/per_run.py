@@ -24,6 +24,10 @@ class PerRun:
         return PerRun(self.table, runs if self.index is None else self.index[runs])
 
     @property
+    def like_one(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.table.shape[1:], self.table.dtype)
+
+    @property
     def stacked(self) -> Array:
         return self.table if self.index is None else self.table[self.index]
 

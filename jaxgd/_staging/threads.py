@@ -1,0 +1,31 @@
+"""Carries JAX's settings, which belong to a thread, over to another."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxgd._staging.settings import lenient
+
+
+def with_present_settings() -> Callable[..., Any]:
+    """Calls a function, in any thread, with this one's settings for tracing and placement."""
+    settings: list[Any] = [
+        jax.enable_x64,
+        jax.default_device,
+        jax.default_matmul_precision,
+        jax.default_prng_impl,
+        jax.threefry_partitionable,
+    ]
+    values, mesh = [setting.value for setting in settings], jax.sharding.get_mesh()
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip(settings, values):
+                stack.enter_context(setting(value))
+            stack.enter_context(contextlib.nullcontext() if mesh.empty else jax.set_mesh(mesh))
+            stack.enter_context(lenient())
+            return function(*args)
+
+    return call

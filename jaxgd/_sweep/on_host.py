@@ -1,0 +1,71 @@
+"""Advances small full-batch fits in NumPy, thousands at a time. Only the loss is compiled.
+
+Each step is taken by the runs that still need one. A verdict is several times a step's work for
+Python, so the runs that ask for one wait until enough others have.
+"""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._backend import Scalar
+from jaxgd._loop import history
+from jaxgd._loop.advance import advance
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import State
+from jaxgd._run.review import review
+from jaxgd._staging.interpreter import Interpreted
+from jaxgd._staging.per_run import of_runs
+from jaxgd._sweep.groups import Groups
+from jaxgd._trees import Tree
+
+# The programs that `_objective` makes of a loss. One left out would be right, but slow.
+_OF_THE_LOSS = frozenset(
+    ("value", "gradient", "hessian_products", "gauss_newton_products", "_pulled_back")
+)
+_STRAGGLERS = 1 / 16  # of a group; they join those of the others, and share Python's overhead
+
+
+@dataclasses.dataclass
+class GroupsOnHost(Groups):
+    _programs: dict[Callable[..., Tree], Interpreted] = dataclasses.field(default_factory=dict)
+
+    def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
+        args = of_runs((self.family.problem, *args), runs)
+        if function not in self._programs:
+            self._programs[function] = Interpreted(function, _OF_THE_LOSS, *args)
+        return self._programs[function](*args)
+
+    def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:
+        groups = self.split(runs)
+        return groups, _STRAGGLERS if len(groups) > 1 else 0
+
+    def work(self, runs: np.ndarray, until_left: int, stop: threading.Event) -> None:
+        pool, end = self.pool, self.family.end
+        while len(runs) > until_left and not stop.is_set():
+            waiting, stepping = runs[pool.awaits_review(runs)], runs[pool.is_stepping(runs, end)]
+            if len(waiting) > 8 * len(stepping):
+                pool.write(waiting, self.apply(review, waiting, pool.states.marked))
+            else:
+                self._step(stepping)
+            runs = runs[pool.is_unfinished(runs, end)]
+
+    def _step(self, runs: np.ndarray) -> None:
+        pool, end = self.pool, np.int32(self.family.end)
+        states, epochs, entries = self.apply(_stepped, runs, pool.states.marked, pool.entry, end)
+        slots = history.slot_of(epochs, history.capacity_of(pool.history, 1))
+        for buffer, entry in zip(*map(jax.tree.leaves, (pool.history, entries))):
+            buffer[runs, slots] = entry
+        pool.write(runs, states)
+
+
+def _stepped(problem: Problem, state: State, like: Tree, end: Scalar) -> tuple[State, Scalar, Tree]:
+    """Also the epoch and its entry, since a whole history would be copied at each step."""
+    before, state = state.clock, state._replace(history=history.empty(like, 1, jnp))
+    state = advance(problem, state, before.step + 1, end, donate=False)
+    entry = history.entry_at(state.history, history.slot_of(before.epoch, 1))
+    return state._replace(history={}), before.epoch, entry
