@@ -184,7 +184,8 @@ def _families(
         prepared, family = family_of(data.first_in(call), runs)
         problem = data.all_in(family.problem, grid["dataset"], prepared.placement)
         problem = _in_line_with(found[0][1].problem, problem) if found else problem
-        found.append((prepared, family._replace(problem=problem)))
+        may_give_up = prepared.budget.is_default and problem.tolerance is not None
+        found.append((prepared, family._replace(problem=problem, may_give_up=may_give_up)))
     return found[0][0], [family for _, family in found]
 
 

@@ -34,7 +34,7 @@ class CompiledGroups(Groups):
         return groups, 1 / 2 if len(groups) > self.threads else 0
 
     def work(self, runs: np.ndarray, until_left: int, stop: threading.Event) -> None:
-        pool, (problem, start, end, _) = self.pool, self.family
+        pool, (problem, start, end, *_) = self.pool, self.family
         state = pool.states.marked._replace(history=marked(pool.history))
         problem, seed, state = self._loaded((problem, start.seed, state), runs)
         state, length = map_marked(lambda leaf: leaf.table, state), 1

@@ -31,6 +31,7 @@ class Family(NamedTuple):
     start: Start
     end: int  # the step at which the budget runs out
     runs: np.ndarray
+    may_give_up: bool = False  # on a run that is running away
 
     @property
     def epochs(self) -> int:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Scalar
+from jaxgd._backend import Scalar, like_xla
 from jaxgd._loop import history
 from jaxgd._loop.advance import advance
 from jaxgd._loop.problem import Problem
@@ -21,6 +21,7 @@ from jaxgd._run.review import review
 from jaxgd._staging.interpreter import Interpreted
 from jaxgd._staging.per_run import of_runs
 from jaxgd._sweep.groups import Groups
+from jaxgd._sweep.runaways import Runaways
 from jaxgd._trees import Tree
 
 # The programs that `_objective` makes of a loss. One left out would be right, but slow.
@@ -32,6 +33,7 @@ _STRAGGLERS = 1 / 16  # of a group; they join those of the others, and share Pyt
 
 @dataclasses.dataclass
 class GroupsOnHost(Groups):
+    runaways: Runaways | None
     _programs: dict[Callable[..., Tree], Interpreted] = dataclasses.field(default_factory=dict)
 
     def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
@@ -50,6 +52,8 @@ class GroupsOnHost(Groups):
             waiting, stepping = runs[pool.awaits_review(runs)], runs[pool.is_stepping(runs, end)]
             if len(waiting) > 8 * len(stepping):
                 pool.write(waiting, self.apply(review, waiting, pool.states.marked))
+                if self.runaways is not None:
+                    self.runaways.after_review(waiting)
             else:
                 self._step(stepping)
             runs = runs[pool.is_unfinished(runs, end)]
@@ -61,6 +65,9 @@ class GroupsOnHost(Groups):
         for buffer, entry in zip(*map(jax.tree.leaves, (pool.history, entries))):
             buffer[runs, slots] = entry
         pool.write(runs, states)
+        if self.runaways is not None:
+            with like_xla():
+                self.runaways.after_step(runs)
 
 
 def _stepped(problem: Problem, state: State, like: Tree, end: Scalar) -> tuple[State, Scalar, Tree]:

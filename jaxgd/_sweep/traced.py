@@ -23,7 +23,7 @@ def traced_record(families: Sequence[Family], layout: Layout) -> Record:
     order = np.argsort(np.concatenate([family.runs for family in families]))
     parts = []
     with lenient():
-        for problem, start, end, runs in families:
+        for problem, start, end, runs, _ in families:
             start = dataclasses.replace(start, epochs=epochs)
             parts.append(vectorized(_whole)(*of_runs((problem, start), runs), np.int32(end)))
         states, outcomes = jax.tree.map(lambda *each: jnp.concat(each)[order], *parts)
