@@ -40,10 +40,16 @@ class SweepResult(Result):
     def __len__(self) -> int:
         return len(self.loss)
 
-    def __getitem__(self, run: int) -> Result:
-        run = range(len(self))[run]
+    def __getitem__(self, runs: Any) -> Result:
+        """One run; or for a slice, a mask or a list of places, a sweep of those runs."""
+        is_one = not isinstance(runs, slice) and np.ndim(runs) == 0
+        places = range(len(self))[runs] if is_one else np.arange(len(self))[runs]
         with lenient():
-            return Result(jax.tree.map(lambda leaf: leaf[run], self._record), self._notes)
+            record = jax.tree.map(lambda leaf: leaf[places], self._record)
+        if is_one:
+            return Result(record, self._notes)
+        settings = {name: column[places] for name, column in self.settings.items()}
+        return SweepResult(record, self._notes, settings)
 
     @property
     def best_index(self) -> int:
