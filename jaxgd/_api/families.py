@@ -72,7 +72,7 @@ class RunData:
         """The data sets of each, with the longest first."""
         both = [self.training] if self.held_out is None else [self.training, self.held_out]
         kinds = np.stack([self._kinds(each.lengths) for each in both], 1)
-        numbers = np.unique(kinds, axis=0, return_inverse=True)[1].ravel()
+        numbers = np.unique(kinds @ (2**31, 1)[: len(both)], return_inverse=True)[1]
         return [np.flatnonzero(numbers == number) for number in range(numbers.max() + 1)]
 
     def _kinds(self, lengths: np.ndarray) -> np.ndarray:

@@ -3,12 +3,18 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgd._backend import Array, namespace
 from jaxgd._data.dataset import Dataset, read_data, with_weights
 from jaxgd._data.ragged import is_sparse
 from jaxgd._trees import Leaves, is_traced, nodes_where
+
+_STACKED = (
+    "every array needs the data sets on axis 0 and the same number of rows on axis 1. For an array"
+    " that they all share, use np.broadcast_to; for data sets of different lengths, a list."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +74,13 @@ def _in_memory(data: Any, label: str) -> Dataset:
 def _from_stack(datasets: Any, label: str, like: Dataset | None) -> Datasets:
     if hasattr(datasets, "__next__") or hasattr(datasets, "ngroups"):
         raise TypeError(f"{label} must be arrays or a list, but is a {type(datasets).__name__}.")
+    shapes = [leaf.shape for leaf in jax.tree.leaves(datasets) if getattr(leaf, "ndim", 0)]
+    if len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(f"{label} has shapes {shapes}, but {_STACKED}")
     whole = _in_memory(datasets, label)
     for name, leaf in zip(whole.names, whole.leaves):
         if leaf.ndim < 2 or not leaf.shape[1] or leaf.shape[1] != whole.leaves[0].shape[1]:
-            raise ValueError(
-                f"{name} has shape {leaf.shape}, but every array needs the data sets on axis 0 and"
-                " the same number of rows on axis 1. For an array that they all share, use"
-                " np.broadcast_to; for data sets of different lengths, a list."
-            )
+            raise ValueError(f"{name} has shape {leaf.shape}, but {_STACKED}")
     rows = whole.leaves[0].shape[1]
     first = Dataset([leaf[0] for leaf in whole.leaves], whole.structure, whole.names, rows)
     return Datasets(first, np.full(whole.rows, rows), whole.leaves)

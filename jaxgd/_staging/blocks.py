@@ -16,12 +16,13 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxgd._staging import primitives
-from jaxgd._staging.per_run import PerRun
+from jaxgd._staging.per_run import PerRun, of_runs
+from jaxgd._staging.threads import compiling
 from jaxgd._staging.primitives import shape
 from jaxgd._trees import Leaves
 
 _BLOCK_ELEMENTS, _LARGEST_BLOCK = 2**13, 64  # in its widest value; and runs
-_CALL_ELEMENTS = 2**15  # in the buffers of one call, which even a lone run pays to copy
+_CALL_ELEMENTS = 2**16  # in the buffers of one call, which even a lone run pays to copy
 
 
 class Kind(enum.Enum):
@@ -45,19 +46,28 @@ class InBlocks:
         carried = [aval for aval, kind in zip(self._inputs, kinds) if kind is Kind.HOST]
         elements = sum(aval.size for aval in carried + self._outputs)
         self._capacity = max(self._block, _power_of_two(_CALL_ELEMENTS / max(elements, 1)))
-        self._program, self._compiling = jax.jit(self._on_blocks), threading.Lock()
-        self._is_new = True
+        self._program = jax.jit(self._on_blocks)
+        self._compiling: threading.Thread | None = None
+
+    def compile_ahead(self, operands: Sequence[Any]) -> None:
+        """While Python traces something else. Operands of the kind `HOST` may be None."""
+        one = np.zeros(1, np.int32)
+        stand_in = lambda x, aval: np.zeros((1,) * (aval.ndim + 1), aval.dtype) if x is None else x
+        operands = of_runs(list(map(stand_in, operands, self._inputs)), one)
+        self._compiling = compiling(self._program.lower(*self._arguments(operands, 0, 1)))
 
     def __call__(self, *operands: Any) -> list[np.ndarray]:
         arrays = [x.index if isinstance(x, PerRun) else x for x in operands]
         varying = [x for x, kind in zip(arrays, self._kinds) if kind is not Kind.SHARED]
         count = max((x.shape[-1] for x in varying), default=1)
         spans = [(at, min(self._capacity, count - at)) for at in range(0, count, self._capacity)]
-        calls = [self._call(operands, *span) for span in spans]  # all issued before any is read
+        if self._compiling is not None:
+            self._compiling.join()
+        calls = [self._program(*self._arguments(operands, *span)) for span in spans]
         parts = [[np.asarray(x)[..., :size] for x in call] for call, (_, size) in zip(calls, spans)]
         return parts[0] if len(parts) == 1 else [np.concatenate(x, -1) for x in zip(*parts)]
 
-    def _call(self, operands: Sequence[Any], first: int, size: int) -> Leaves:
+    def _arguments(self, operands: Sequence[Any], first: int, size: int) -> Leaves:
         def padded(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
             buffer = np.empty((*shape, self._capacity), x.dtype)
             buffer[..., :size] = x if x.shape[-1] == 1 else x[..., first : first + size]
@@ -70,12 +80,7 @@ class InBlocks:
                 return x.table, padded(x.index.astype(np.int32, copy=False), ())
             return x if kind is Kind.SHARED else padded(x, aval.shape)
 
-        arguments = list(map(argument, operands, self._kinds, self._inputs))
-        if self._is_new:
-            with self._compiling:  # or each thread would compile it
-                self._program.lower(np.int32(size), *arguments).compile()
-                self._is_new = False
-        return self._program(np.int32(size), *arguments)
+        return [np.int32(size), *map(argument, operands, self._kinds, self._inputs)]
 
     def _on_blocks(self, count: jax.Array, *arguments: Any) -> Leaves:
         block = self._block
@@ -83,17 +88,25 @@ class InBlocks:
 
         def step(number: jax.Array, results: Leaves) -> Leaves:
             at = number * block
-            cut = lambda x: jax.lax.dynamic_slice_in_dim(x, at, block, -1, allow_negative_indices=False)
+            cut = lambda x: jax.lax.dynamic_slice_in_dim(
+                x, at, block, -1, allow_negative_indices=False
+            )
 
             def operand(x: Any, kind: Kind) -> jax.Array:
                 if kind is Kind.TABLE:
-                    rows = x[0].at[cut(x[1])].get(mode="promise_in_bounds", wrap_negative_indices=False)
+                    rows = (
+                        x[0]
+                        .at[cut(x[1])]
+                        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+                    )
                     return jnp.moveaxis(rows, 0, -1)
                 return x if kind is Kind.SHARED else cut(x)
 
             operands = map(operand, arguments, self._kinds)
             found = jax.vmap(self._evaluate, axes, -1, axis_size=block)(*operands)
-            put = lambda x, new: jax.lax.dynamic_update_slice_in_dim(x, new, at, -1, allow_negative_indices=False)
+            put = lambda x, new: jax.lax.dynamic_update_slice_in_dim(
+                x, new, at, -1, allow_negative_indices=False
+            )
             return list(map(put, results, found))
 
         empty = [jnp.zeros((*aval.shape, self._capacity), aval.dtype) for aval in self._outputs]

@@ -29,33 +29,41 @@ _programs: RecentlyUsed[InBlocks] = RecentlyUsed(128)
 
 
 class Interpreted:
-    """`function`, for arguments of one form. Calls of `jit` with a name in `compiled` are."""
+    """`function(*args)` for any of the runs. It reads marked NumPy arrays afresh at each call.
 
-    def __init__(self, function: Callable[..., Tree], compiled: frozenset[str], *like: Tree):
-        nodes, structure = jax.tree.flatten(like, is_leaf=is_per_run)
-        shapes, self._kinds = tuple(map(_shape_in_one_run, nodes)), tuple(map(_kind_of, nodes))
+    `compiled` are the names of the `jit` functions in it that are left to XLA.
+    """
+
+    def __init__(self, function: Callable[..., Tree], compiled: frozenset[str], *args: Tree):
+        nodes, structure = jax.tree.flatten(args, is_leaf=is_per_run)
+        nodes = [node if is_per_run(node) else jax.device_put(node) for node in nodes]
+        shapes, kinds = tuple(map(_shape_in_one_run, nodes)), tuple(map(_kind_of, nodes))
 
         def plan() -> tuple[_Plan, Tree]:
             flat = lambda *leaves: function(*structure.unflatten(leaves))
             with lenient():
                 closed, outputs = jax.make_jaxpr(flat, return_shape=True)(*shapes)
             with like_xla():
-                return _Plan(closed, self._kinds, compiled), outputs
+                stored = [None if kind is Kind.HOST else node for node, kind in zip(nodes, kinds)]
+                return _Plan(closed, stored, compiled), outputs
 
-        key = function, structure, shapes, self._kinds, trace_context()
-        self._plan, self._outputs = _plans.get(key, plan)
+        key = function, structure, shapes, kinds, trace_context()
+        self._plan, outputs = _plans.get(key, plan)
+        self._outputs, self._structure = jax.tree.flatten(outputs)
+        self._nodes = [node if is_used else None for node, is_used in zip(nodes, self._plan.uses)]
 
-    def __call__(self, *args: Tree) -> Tree:
+    def __call__(self, runs: np.ndarray) -> Tree:
         """NumPy arrays with a leading axis of runs, of length one where the runs all agree."""
-        nodes = jax.tree.leaves(args, is_leaf=is_per_run)
-        operands = [
-            node if not is_used or kind is not Kind.HOST else _fetched(node)
-            for node, kind, is_used in zip(nodes, self._kinds, self._plan.uses)
-        ]
+
+        def operand(node: Any) -> Any:
+            if not isinstance(node, PerRun):
+                return node
+            return _fetched(node.of(runs)) if isinstance(node.table, np.ndarray) else node.of(runs)
+
         with like_xla():
-            results = iter(self._plan(operands))
-        runs_first = lambda x: x.transpose(-1, *range(x.ndim - 1))
-        return jax.tree.map(lambda like: runs_first(full(next(results), like.shape)), self._outputs)
+            results = self._plan(list(map(operand, self._nodes)))
+        whole = (full(x, like.shape) for x, like in zip(results, self._outputs))
+        return self._structure.unflatten(x.transpose(-1, *range(x.ndim - 1)) for x in whole)
 
 
 def _shape_in_one_run(node: Any) -> jax.ShapeDtypeStruct:
@@ -71,7 +79,7 @@ def _kind_of(node: Any) -> Kind:
 def _fetched(value: Any) -> np.ndarray:
     """With the runs on the last axis."""
     if not is_per_run(value):
-        return np.asarray(value, shape_of(value).dtype)[..., None]
+        return np.asarray(value)[..., None]
     rows = np.asarray(value.table).take(value.index, 0)
     return rows if rows.ndim == 1 else rows.transpose(*range(1, rows.ndim), 0).copy()
 
@@ -87,12 +95,13 @@ class _Step(NamedTuple):
 class _Plan:
     """A jaxpr as NumPy calls, with constants folded and nothing computed twice or in vain."""
 
-    def __init__(self, closed: Any, kinds: Sequence[Kind], compiled: frozenset[str]) -> None:
-        self._compiled, self._kinds = compiled, list(kinds)
+    def __init__(self, closed: Any, stored: Leaves, compiled: frozenset[str]) -> None:
+        """`stored` shows each input that is on the device, and has None for the others."""
+        self._compiled, self._stored = compiled, list(stored)
         self._constants: dict[int, np.ndarray] = {}
         self._steps: list[_Step] = []
         self._known: dict[Hashable, Sequence[int]] = {}
-        results = list(map(self._on_host, self._inline(closed, range(len(kinds)))))
+        results = list(map(self._on_host, self._inline(closed, range(len(stored)))))
 
         live, self._code = set(results), []
         for rule, inputs, outputs, has_many, has_effects in reversed(self._steps):
@@ -101,8 +110,9 @@ class _Plan:
                 self._code.append((rule, _picker(inputs), place, tuple(set(inputs) - live)))
                 live.update(inputs)
         self._code.reverse()
-        self.uses = [at in live for at in range(len(kinds))]
-        self._rest = [self._constants.get(at) for at in range(len(kinds), len(self._kinds))]
+        self.uses = [at in live for at in range(len(stored))]
+        self._rest = [self._constants.get(at) for at in range(len(stored), len(self._stored))]
+        self._stored = []  # or the cache would keep the data alive
         self._results = _picker(results)
 
     def __call__(self, operands: Sequence[Any]) -> Sequence[np.ndarray]:
@@ -150,9 +160,8 @@ class _Plan:
         if all(at in self._constants for at in inputs):
             found = rule(*(self._constants[at] for at in inputs))
             return list(map(self._constant, found if has_many else [found]))
-        if name == "select_n" and (which := self._constants.get(inputs[0])) is not None:
-            if which.size == 1:
-                return [inputs[1 + int(which.item())]]
+        if name == "select_n" and np.size(which := self._constants.get(inputs[0], ())) == 1:
+            return [inputs[1 + int(np.ravel(which)[0])]]
         key = name, tuple(inputs), repr(params), repr([atom.aval for atom in eqn.invars])
         if key not in self._known:
             self._known[key] = self._step(rule, inputs, len(eqn.outvars), has_many)
@@ -162,10 +171,19 @@ class _Plan:
         jaxpr = closed.jaxpr
         read = {id(atom) for eqn in jaxpr.eqns for atom in eqn.invars} | set(map(id, jaxpr.outvars))
         used = [(var, at) for var, at in zip(jaxpr.invars, inputs) if id(var) in read]
-        jaxpr = jaxpr.replace(invars=[var for var, _ in used], debug_info=jaxpr.debug_info.with_unknown_names())
-        kinds = tuple(self._kinds[at] for _, at in used)
+        jaxpr = jaxpr.replace(
+            invars=[var for var, _ in used], debug_info=jaxpr.debug_info.with_unknown_names()
+        )
+        stored = [self._stored[at] for _, at in used]
+        kinds = tuple(map(_kind_of, stored))
         evaluate = lambda *operands: jax.core.eval_jaxpr(jaxpr, closed.consts, *operands)
-        program = _programs.get((identity, kinds), lambda: InBlocks(jaxpr, evaluate, kinds))
+
+        def make() -> InBlocks:
+            program = InBlocks(jaxpr, evaluate, kinds)
+            program.compile_ahead(stored)
+            return program
+
+        program = _programs.get((identity, kinds), make)
         inputs = [at for _, at in used]
         return self._step(program, inputs, len(jaxpr.outvars), True, bool(jaxpr.effects))
 
@@ -187,25 +205,25 @@ class _Plan:
         return self._step(rule, inputs[:fixed] + carry, len(shapes), True, bool(eqn.effects))
 
     def _inner(self, closed: Any, inputs: list[int]) -> "_Plan":
-        return _Plan(closed, [self._kinds[at] for at in inputs], self._compiled)
+        return _Plan(closed, [self._stored[at] for at in inputs], self._compiled)
 
     def _step(
         self, rule: Rule, inputs: list[int], count: int, has_many: bool, has_effects: bool = False
     ) -> range:
-        outputs = range(len(self._kinds), len(self._kinds) + count)
-        self._kinds += [Kind.HOST] * count
+        outputs = range(len(self._stored), len(self._stored) + count)
+        self._stored += [None] * count
         self._steps.append(_Step(rule, inputs, outputs, has_many, has_effects))
         return outputs
 
     def _constant(self, value: np.ndarray) -> int:
         key = value.dtype, value.shape, value.tobytes()
         if key not in self._known:
-            self._known[key], self._constants[len(self._kinds)] = [len(self._kinds)], value
-            self._kinds.append(Kind.HOST)
+            self._known[key], self._constants[len(self._stored)] = [len(self._stored)], value
+            self._stored.append(None)
         return self._known[key][0]
 
     def _on_host(self, at: int) -> int:
-        if self._kinds[at] is Kind.HOST:
+        if self._stored[at] is None:
             return at
         if at not in self._known:
             self._known[at] = self._step(_fetched, [at], 1, False)
@@ -226,11 +244,15 @@ def _narrowed(value: Any, runs: np.ndarray) -> Any:
 
 def _merged(parts: list[tuple[np.ndarray, Sequence[np.ndarray]]], shapes: Leaves) -> Leaves:
     """From the places and results of sets of runs that together make all of them."""
-    count = sum(len(runs) for runs, _ in parts)
-    merged = [np.empty((*shape, count), x.dtype) for shape, x in zip(shapes, parts[0][1])]
-    for runs, results in parts:
-        for whole, part in zip(merged, results):
-            whole[..., runs] = part
+    places = np.concatenate([runs for runs, _ in parts])
+    order, edges = np.empty_like(places), np.cumsum([0] + [len(runs) for runs, _ in parts]).tolist()
+    order[places] = np.arange(len(places))
+    spans, merged = list(map(slice, edges, edges[1:])), []
+    for shape, pieces in zip(shapes, zip(*(results for _, results in parts))):
+        joined = np.empty((*shape, len(places)), pieces[0].dtype)
+        for span, piece in zip(spans, pieces):
+            joined[..., span] = piece
+        merged.append(joined.take(order, -1))  # NumPy gathers far faster than it scatters
     return merged
 
 

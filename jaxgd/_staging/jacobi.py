@@ -68,6 +68,9 @@ def _by_rotations(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for i, j in pairs:  # a selection sort
         if (swap := values[j] < values[i]).any():
             for each in (values, columns):
-                each[i], each[j] = np.where(swap, each[j], each[i]), np.where(swap, each[i], each[j])
+                each[i], each[j] = (
+                    np.where(swap, each[j], each[i]),
+                    np.where(swap, each[i], each[j]),
+                )
     vectors = np.stack([np.broadcast_to(column, matrices.shape[1:]) for column in columns], 1)
     return vectors, np.ldexp(np.stack(values), exponent)

@@ -19,7 +19,10 @@ Rule = Callable[..., Any]
 Shape = tuple[int, ...]
 
 _ELEMENTWISE: dict[str, Rule] = {
-    **{name: getattr(np, name) for name in ["abs", "sign", "sqrt", "square", "floor", "ceil", "real", "imag", "conj"]},
+    **{
+        name: getattr(np, name)
+        for name in ["abs", "sign", "sqrt", "square", "floor", "ceil", "real", "imag", "conj"]
+    },
     **{name: getattr(np, name) for name in ["exp", "exp2", "expm1", "log", "log2", "log1p"]},
     "add": np.add,
     "add_any": np.add,
@@ -178,7 +181,10 @@ def _row(x: np.ndarray, row: np.ndarray) -> np.ndarray:
 
 
 def _with_row(x: np.ndarray, new: np.ndarray, row: np.ndarray) -> np.ndarray:
-    row, runs = np.minimum(np.maximum(row, 0), len(x) - 1), max(x.shape[-1], new.shape[-1], row.size)
+    row, runs = (
+        np.minimum(np.maximum(row, 0), len(x) - 1),
+        max(x.shape[-1], new.shape[-1], row.size),
+    )
     changed = np.empty((*x.shape[:-1], runs), x.dtype)
     changed[...] = x
     if row.size == 1:

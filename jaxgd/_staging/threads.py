@@ -1,6 +1,7 @@
 """Carries JAX's settings, which belong to a thread, over to another."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,3 +30,13 @@ def with_present_settings() -> Callable[..., Any]:
             return function(*args)
 
     return call
+
+
+def compiling(lowered: jax.stages.Lowered) -> threading.Thread:
+    def finish() -> None:
+        with contextlib.suppress(Exception):  # the call itself will raise it
+            lowered.compile()
+
+    thread = threading.Thread(target=with_present_settings(), args=(finish,), name="jaxgd-compiler")
+    thread.start()
+    return thread

@@ -33,7 +33,8 @@ class CompiledGroups(Groups):
         groups = self.split(runs[np.argsort(self.pool.step[runs], kind="stable")])
         return groups, 1 / 2 if len(groups) > self.threads else 0
 
-    def work(self, runs: np.ndarray, until_left: int, stop: threading.Event) -> None:
+    def work(self, runs: np.ndarray, share_left: float, stop: threading.Event) -> None:
+        until_left = int(share_left * len(runs))
         pool, (problem, start, end, *_) = self.pool, self.family
         state = pool.states.marked._replace(history=marked(pool.history))
         problem, seed, state = self._loaded((problem, start.seed, state), runs)

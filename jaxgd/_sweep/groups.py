@@ -42,7 +42,9 @@ class Family(NamedTuple):
 def record_of(layout: Layout, states: State, outcomes: Outcome) -> Record:
     """With a leading axis of runs on every array."""
     count = len(outcomes.loss)
-    repeated = lambda leaf: (jnp if is_key(leaf) else namespace(leaf)).broadcast_to(leaf, (count, *np.shape(leaf)))
+    repeated = lambda leaf: (jnp if is_key(leaf) else namespace(leaf)).broadcast_to(
+        leaf, (count, *np.shape(leaf))
+    )
     layout, diagnosis = jax.tree.map(repeated, (layout, Diagnosis()))
     return Record.of(layout, states, outcomes, diagnosis, {})
 
@@ -62,8 +64,8 @@ class Groups(abc.ABC):
         """`function(problem, *args)` for each of these runs. `args` are marked as for all runs."""
 
     @abc.abstractmethod
-    def work(self, runs: np.ndarray, until_left: int, stop: threading.Event) -> None:
-        """Steps and reviews until no more than so many of these runs are unfinished."""
+    def work(self, runs: np.ndarray, share_left: float, stop: threading.Event) -> None:
+        """Steps and reviews until no more than that share of these runs are unfinished."""
 
     @abc.abstractmethod
     def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:

@@ -19,7 +19,6 @@ from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State
 from jaxgd._run.review import review
 from jaxgd._staging.interpreter import Interpreted
-from jaxgd._staging.per_run import of_runs
 from jaxgd._sweep.groups import Groups
 from jaxgd._sweep.runaways import Runaways
 from jaxgd._trees import Tree
@@ -28,7 +27,7 @@ from jaxgd._trees import Tree
 _OF_THE_LOSS = frozenset(
     ("value", "gradient", "hessian_products", "gauss_newton_products", "_pulled_back")
 )
-_STRAGGLERS = 1 / 16  # of a group; they join those of the others, and share Python's overhead
+_STRAGGLERS = 1 / 4  # of a group; they join those of the others, and share Python's overhead
 
 
 @dataclasses.dataclass
@@ -37,30 +36,37 @@ class GroupsOnHost(Groups):
     _programs: dict[Callable[..., Tree], Interpreted] = dataclasses.field(default_factory=dict)
 
     def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
-        args = of_runs((self.family.problem, *args), runs)
-        if function not in self._programs:
-            self._programs[function] = Interpreted(function, _OF_THE_LOSS, *args)
-        return self._programs[function](*args)
+        return self._program(function, *args)(runs)
+
+    def _program(self, function: Callable[..., Tree], *args: Tree) -> Interpreted:
+        if function not in self._programs:  # its arguments are the same arrays every time
+            self._programs[function] = Interpreted(
+                function, _OF_THE_LOSS, self.family.problem, *args
+            )
+        return self._programs[function]
 
     def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:
         groups = self.split(runs)
         return groups, _STRAGGLERS if len(groups) > 1 else 0
 
-    def work(self, runs: np.ndarray, until_left: int, stop: threading.Event) -> None:
+    def work(self, runs: np.ndarray, share_left: float, stop: threading.Event) -> None:
+        until_left = int(share_left * len(runs))
         pool, end = self.pool, self.family.end
+        # Both now, so that the second is traced while the loss's programs compile.
+        step = self._program(_stepped, pool.states.marked, pool.entry, np.int32(end))
+        reviewed = self._program(review, pool.states.marked)
         while len(runs) > until_left and not stop.is_set():
             waiting, stepping = runs[pool.awaits_review(runs)], runs[pool.is_stepping(runs, end)]
             if len(waiting) > 8 * len(stepping):
-                pool.write(waiting, self.apply(review, waiting, pool.states.marked))
+                pool.write(waiting, reviewed(waiting))
                 if self.runaways is not None:
                     self.runaways.after_review(waiting)
             else:
-                self._step(stepping)
+                self._store(stepping, *step(stepping))
             runs = runs[pool.is_unfinished(runs, end)]
 
-    def _step(self, runs: np.ndarray) -> None:
-        pool, end = self.pool, np.int32(self.family.end)
-        states, epochs, entries = self.apply(_stepped, runs, pool.states.marked, pool.entry, end)
+    def _store(self, runs: np.ndarray, states: State, epochs: np.ndarray, entries: Tree) -> None:
+        pool = self.pool
         slots = history.slot_of(epochs, history.capacity_of(pool.history, 1))
         for buffer, entry in zip(*map(jax.tree.leaves, (pool.history, entries))):
             buffer[runs, slots] = entry

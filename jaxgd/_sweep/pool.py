@@ -18,23 +18,29 @@ class Stack:
 
     def __init__(self, count: int) -> None:
         self._count, self._lock = count, threading.Lock()
-        self._leaves: Leaves | None = None
+        self._leaves: Leaves = []
 
     def write(self, runs: np.ndarray, stacked: Tree) -> None:
         """Rows of `stacked` past those of `runs` are ignored, and a single row serves them all."""
-        leaves, structure = jax.tree.flatten(stacked)
-        bits = [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves]
+        leaves = jax.tree.leaves(stacked)
+        bits = [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in leaves]
         with self._lock:
-            if self._leaves is None:
-                self._structure = structure
+            if not self._leaves:
+                self._structure = jax.tree.structure(stacked)
                 self._key_kinds = [jax.random.key_impl(x) if is_key(x) else None for x in leaves]
                 self._leaves = [np.zeros((self._count, *x.shape[1:]), x.dtype) for x in bits]
+                self._plain = self._structure.unflatten(self._leaves)
+                self._marked = marked(self._plain)
+        is_span = len(runs) > 1 and (np.diff(runs) == 1).all()
+        places = slice(runs[0], runs[-1] + 1) if is_span else runs
         for whole, part in zip(self._leaves, bits, strict=True):
-            whole[runs] = np.asarray(part)[: len(runs)]
+            whole[places] = part[: len(runs)]
 
     @property
     def stacked(self) -> Any:
-        assert self._leaves is not None
+        """Writing to its arrays changes the runs."""
+        if not any(self._key_kinds):
+            return self._plain
         return self._structure.unflatten(
             leaf if kind is None else jax.random.wrap_key_data(leaf, impl=kind)
             for leaf, kind in zip(self._leaves, self._key_kinds)
@@ -42,7 +48,7 @@ class Stack:
 
     @property
     def marked(self) -> Any:
-        return marked(self.stacked)
+        return marked(self.stacked) if any(self._key_kinds) else self._marked
 
 
 class Pool:

@@ -19,6 +19,11 @@ _GROWTH = 1.01  # of one parameter's size, over each of the last two doublings
 _NEGLIGIBLE_GAIN = 0.01
 
 
+def most_steps(parameters: int) -> int:
+    """The budget itself. MINPACK's allows 200 Jacobians, whatever the count of parameters."""
+    return max(256, 64 * parameters)
+
+
 class Runaways:
     def __init__(self, pool: Pool, rows: int, parameters: int) -> None:
         count, self._pool, self._rows = len(pool.step), pool, rows

@@ -4,6 +4,7 @@ The calling thread only waits, so it can always show progress and answer Ctrl-C.
 """
 
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Callable, Sequence
 
@@ -37,7 +38,7 @@ class Scheduler:
             self._on_each(groups, groups.begin, groups.split(runs), show)
             while len(runs := runs[self._pool.is_unfinished(runs, end)]):
                 some, share = groups.regroup(runs)
-                work = lambda part: groups.work(part, int(share * len(part)), self._stop)
+                work = functools.partial(groups.work, share_left=share, stop=self._stop)
                 self._on_each(groups, work, some, show)
 
     def record(self, layout: Layout) -> Record:
