@@ -88,13 +88,13 @@ class FamilyData:
     def __init__(self, data: RunData, which: np.ndarray) -> None:
         self._data, self._which = data, which
         self._training = _weighted_stack(data.training, which)
-        self._held_out = data.held_out and _weighted_stack(data.held_out, which)
+        self._held_out = [] if data.held_out is None else _weighted_stack(data.held_out, which)
 
     def first_in(self, call: Call) -> Call:
         data, weights = _first(self._data.training, self._training)
         extras = dataclasses.replace(call.extras or Extras(), weights=weights)
         call = dataclasses.replace(call, data=data, extras=extras)
-        if self._data.held_out is None or self._held_out is None:
+        if self._data.held_out is None:
             return call
         held_out = _first(self._data.held_out, self._held_out)[0]
         validation: Validation = dataclasses.replace(call.validation, data=held_out)
@@ -109,7 +109,7 @@ class FamilyData:
             return Resident([put(x[0]) if _is_shared(x) else PerRun(put(x), index) for x in leaves])
 
         problem = dataclasses.replace(problem, rows=rows(self._training))
-        if self._data.held_out is None or self._held_out is None:
+        if self._data.held_out is None:
             return problem
         assert problem.held_out is not None and problem.held_out.objective is not None
         weighted = len(self._held_out) > len(self._data.held_out.first.leaves)

@@ -156,7 +156,9 @@ def _run_data(datasets: Any, call: Call, starts: int | None) -> RunData:
 
 
 def _with_values(call: Call, values: Grid) -> Call:
-    own = {name: values[name] for name in ("learning_rate", "seed") if name in values}
+    own: dict[str, Any] = {
+        name: values[name] for name in ("learning_rate", "seed") if name in values
+    }
     keywords = {name: value for name, value in values.items() if name not in own}
     factory = (lambda rate: call.optimizer(rate, **keywords)) if keywords else call.optimizer
     return dataclasses.replace(call, optimizer=factory, **own)

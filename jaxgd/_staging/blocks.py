@@ -17,8 +17,8 @@ from jax.extend.core import Jaxpr
 
 from jaxgd._staging import primitives
 from jaxgd._staging.per_run import PerRun, of_runs
-from jaxgd._staging.threads import compiling
 from jaxgd._staging.primitives import shape
+from jaxgd._staging.threads import compiling
 from jaxgd._trees import Leaves
 
 _BLOCK_ELEMENTS, _LARGEST_BLOCK = 2**13, 64  # in its widest value; and runs

@@ -19,7 +19,7 @@ from jaxgd._staging import primitives
 from jaxgd._staging.blocks import InBlocks, Kind
 from jaxgd._staging.cache import RecentlyUsed
 from jaxgd._staging.keys import trace_context
-from jaxgd._staging.numpy_rules import Rule, full, rule_for
+from jaxgd._staging.numpy_rules import Rule, dtype_of, full, rule_for
 from jaxgd._staging.per_run import PerRun, is_per_run
 from jaxgd._staging.settings import lenient
 from jaxgd._trees import Leaves, Tree, shape_of
@@ -40,7 +40,7 @@ class Interpreted:
         shapes, kinds = tuple(map(_shape_in_one_run, nodes)), tuple(map(_kind_of, nodes))
 
         def plan() -> tuple[_Plan, Tree]:
-            flat = lambda *leaves: function(*structure.unflatten(leaves))
+            flat = lambda *leaves: function(*jax.tree.unflatten(structure, leaves))
             with lenient():
                 closed, outputs = jax.make_jaxpr(flat, return_shape=True)(*shapes)
             with like_xla():
@@ -63,7 +63,9 @@ class Interpreted:
         with like_xla():
             results = self._plan(list(map(operand, self._nodes)))
         whole = (full(x, like.shape) for x, like in zip(results, self._outputs))
-        return self._structure.unflatten(x.transpose(-1, *range(x.ndim - 1)) for x in whole)
+        return jax.tree.unflatten(
+            self._structure, [x.transpose(-1, *range(x.ndim - 1)) for x in whole]
+        )
 
 
 def _shape_in_one_run(node: Any) -> jax.ShapeDtypeStruct:
@@ -131,7 +133,7 @@ class _Plan:
 
         def read(atom: Any) -> int:
             if isinstance(atom, Literal):
-                return self._constant(np.asarray(atom.val, atom.aval.dtype)[..., None])
+                return self._constant(np.asarray(atom.val, dtype_of(atom))[..., None])
             return places[atom]
 
         for eqn in jaxpr.eqns:
@@ -155,7 +157,7 @@ class _Plan:
             return self._add_compiled(object(), alone(*(atom.aval for atom in eqn.invars)), inputs)
 
         inputs, has_many = list(map(self._on_host, inputs)), eqn.primitive.multiple_results
-        if name == "convert_element_type" and eqn.invars[0].aval.dtype == params["new_dtype"]:
+        if name == "convert_element_type" and dtype_of(eqn.invars[0]) == params["new_dtype"]:
             return inputs
         if all(at in self._constants for at in inputs):
             found = rule(*(self._constants[at] for at in inputs))

@@ -68,19 +68,19 @@ def rule_for(eqn: JaxprEqn) -> Rule | None:
     """None if NumPy has no way to do it. With several results, the rule returns a list."""
     name, params = operation(eqn)
     shapes = [shape(var) for var in eqn.invars]
-    if not all(isinstance(_dtype(var), np.dtype) for var in (*eqn.invars, *eqn.outvars)):
+    if not all(isinstance(dtype_of(var), np.dtype) for var in (*eqn.invars, *eqn.outvars)):
         return None
     if name in _ELEMENTWISE:
         return _ELEMENTWISE[name]
     if not eqn.outvars or not all(map(all, shapes)):
         return None
-    result, dtype = shape(eqn.outvars[0]), _dtype(eqn.outvars[0])
+    result, dtype = shape(eqn.outvars[0]), dtype_of(eqn.outvars[0])
     if name in _REDUCTIONS:
         reduce, axes = _REDUCTIONS[name].reduce, tuple(params["axes"])
         return lambda x: reduce(full(x, shapes[0]), axes, dtype)
     match name:
         case "convert_element_type":
-            is_real_part = _dtype(eqn.invars[0]).kind == "c" and dtype.kind != "c"
+            is_real_part = dtype_of(eqn.invars[0]).kind == "c" and dtype.kind != "c"
             return lambda x: (x.real if is_real_part else x).astype(dtype, copy=False)
         case "div":
             return (lambda x, y: (x - np.fmod(x, y)) // y) if dtype.kind in "iu" else np.divide
@@ -88,7 +88,7 @@ def rule_for(eqn: JaxprEqn) -> Rule | None:
             return lambda x: x ** params["y"]
         case "clz" if dtype.itemsize == 4:
             return lambda x: (32 - np.frexp(x.view(np.uint32))[1]).astype(dtype)
-        case "select_n" if _dtype(eqn.invars[0]) == np.bool_:
+        case "select_n" if dtype_of(eqn.invars[0]) == np.bool_:
             return _select
         case "platform_index":
             fits = [some is None or "cpu" in some for some in params["platforms"]]
@@ -130,8 +130,8 @@ def rule_for(eqn: JaxprEqn) -> Rule | None:
         case "dynamic_update_slice" if _is_one_row(shapes[1], shapes[0]):
             return lambda x, new, row, *_: _with_row(full(x, shapes[0]), new, row)
         case "gather" if _picks_elements(eqn):
-            return functools.partial(_elements, *shapes)
-        case "dot_general" if all(_dtype(var) == dtype for var in eqn.invars):
+            return functools.partial(_elements, shapes[0], shapes[1])
+        case "dot_general" if all(dtype_of(var) == dtype for var in eqn.invars):
             return _product(params["dimension_numbers"], *shapes)
         case "eigh" if len(result) == 2 and params["lower"] and not params["subset_by_index"]:
             return lambda x: eigh_of_runs(full(x, result))
@@ -143,7 +143,7 @@ def full(x: np.ndarray, shape: Shape) -> np.ndarray:
     return x if x.shape[:-1] == shape else np.broadcast_to(x, (*shape, x.shape[-1]))
 
 
-def _dtype(var: Any) -> Any:
+def dtype_of(var: Any) -> Any:
     return getattr(var.aval, "dtype", None)
 
 

@@ -58,6 +58,8 @@ def vectorized(function: Callable[..., Tree]) -> Callable[..., Tree]:
         nodes, structure = jax.tree.flatten(args, is_leaf=is_per_run)
         arrays = [node.stacked if is_per_run(node) else node for node in nodes]
         axes = [0 if is_per_run(node) else None for node in nodes]
-        return jax.vmap(lambda *leaves: function(*structure.unflatten(leaves)), axes)(*arrays)
+        return jax.vmap(lambda *leaves: function(*jax.tree.unflatten(structure, leaves)), axes)(
+            *arrays
+        )
 
     return on_runs

@@ -29,7 +29,7 @@ class Stack:
                 self._structure = jax.tree.structure(stacked)
                 self._key_kinds = [jax.random.key_impl(x) if is_key(x) else None for x in leaves]
                 self._leaves = [np.zeros((self._count, *x.shape[1:]), x.dtype) for x in bits]
-                self._plain = self._structure.unflatten(self._leaves)
+                self._plain = jax.tree.unflatten(self._structure, self._leaves)
                 self._marked = marked(self._plain)
         is_span = len(runs) > 1 and (np.diff(runs) == 1).all()
         places = slice(runs[0], runs[-1] + 1) if is_span else runs
@@ -41,10 +41,11 @@ class Stack:
         """Writing to its arrays changes the runs."""
         if not any(self._key_kinds):
             return self._plain
-        return self._structure.unflatten(
+        leaves = [
             leaf if kind is None else jax.random.wrap_key_data(leaf, impl=kind)
             for leaf, kind in zip(self._leaves, self._key_kinds)
-        )
+        ]
+        return jax.tree.unflatten(self._structure, leaves)
 
     @property
     def marked(self) -> Any:

@@ -32,7 +32,10 @@ class Scheduler:
         self._tasks: list[concurrent.futures.Future[None]] = []
 
     def run(self, bar: Bar | None) -> None:
-        show = lambda: bar and bar.show(self._runs_done(), len(self._pool.step))
+        def show() -> None:
+            if bar is not None:
+                bar.show(self._runs_done(), len(self._pool.step))
+
         for groups in self._families:
             runs, end = groups.family.runs, groups.family.end
             self._on_each(groups, groups.begin, groups.split(runs), show)
