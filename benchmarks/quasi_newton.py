@@ -83,7 +83,7 @@ def against_scipy(function, most=1500):
     result, ours = by_jaxgd(loss, start, "lbfgs", bounds, max_steps=most)
     goal = max(peer.fun, float(result.loss))
     goal += max(1e-10 * abs(goal), 1e-15)
-    row = {"jaxgd": (ours <= goal).argmax() + 1, "SciPy": (theirs <= goal).argmax() + 1}
+    row = {"jaxgd": int((ours <= goal).argmax()) + 1, "SciPy": int((theirs <= goal).argmax()) + 1}
     return row | {"jaxgd's loss": float(result.loss), "SciPy's loss": peer.fun}
 
 
