@@ -1,0 +1,114 @@
+"""Shor's r-algorithm (Shor and Zhurbenko, 1971), with the adaptive stride of Stetsyuk (2017).
+
+It walks down the gradient, in a metric of its own, until the slope turns upwards. It then shrinks
+that metric along the change of the gradient, which at a kink is the way across it, so that later
+lines run along the kink. It stops just past each kink and never on one, and steers by gradients
+alone, so neither ties nor rounding in the loss can jam it. The loss need not fall at every move.
+
+Both the method for kinked losses and their verdict use it.
+"""
+
+from typing import NamedTuple
+
+from jaxgd._backend import Array, Scalar, cond, namespace, select
+from jaxgd._objective.landscape import Landscape
+
+_DILATION = 3.0  # Shor advises two to four
+_SHORTER, _LONGER = 0.9, 1.5  # the stride, after a line of one move and on a long line
+_LONG_LINE = 2  # moves
+_QUIET_LINES = 4  # one short line may be an accident
+_ROUNDING_UNITS = 4  # within so many of the lowest loss, the later point is the better
+
+
+class Sample(NamedTuple):
+    x: Array
+    value: Scalar
+    gradient: Array  # of the loss alone
+    slope: Array  # with the penalty's, and with a push back from any bound that was passed
+
+
+class Walk(NamedTuple):
+    size: Array  # each parameter's unit; `offset`, `metric`, `slope` and `direction` are in these
+    origin: Array
+    offset: Array  # apart from the origin, so that moves below its rounding still add up
+    metric: Array  # a square root of it
+    slope: Array  # where the line began
+    direction: Array
+    stride: Scalar
+    moves: Scalar  # on this line
+    quiet: Scalar  # lines in a row that were too short to matter
+    idle: Scalar  # moves since the loss last fell
+    lowest: Scalar
+    best: Sample
+
+    @property
+    def has_ended(self) -> Scalar:
+        patience = 200 + 30 * len(self.size)  # moves; several times what a digit takes
+        return (self.quiet >= _QUIET_LINES) | (self.idle >= patience)
+
+
+def sample(landscape: Landscape, aim: Array, size: Array) -> Sample:
+    """At the feasible point nearest to `aim`."""
+    xp, x = landscape.xp, landscape.feasible(aim)
+    value, gradient = landscape.value_and_gradient(x)
+    if not landscape.limits.is_box:
+        return Sample(x, value, gradient, gradient)
+    # Any multiple of a bound's normal may be added to a subgradient there.
+    slope = gradient + landscape.penalty_slope(x)
+    push = xp.sign(aim - x) * abs(slope * size).max() / size
+    return Sample(x, value, gradient, xp.where(aim == x, slope, push))
+
+
+def begin(size: Array, origin: Array, first: Sample, stride: Scalar) -> Walk:
+    """From the sample at `origin`, with a `stride` in sizes."""
+    xp, slope = namespace(origin), first.slope * size
+    slope, zero = xp.where(xp.isfinite(slope), slope, 0), xp.int32(0)
+    metric, stride = xp.eye(len(size), dtype=size.dtype), xp.asarray(stride, size.dtype)
+    line = slope, -_unit(slope), stride, zero
+    return Walk(size, origin, xp.zeros_like(size), metric, *line, zero, zero, first.value, first)
+
+
+def move(landscape: Landscape, walk: Walk, finest: Scalar) -> tuple[Walk, Sample]:
+    """One evaluation further. A line that gains less than a move of `finest` sizes is quiet."""
+    xp, offset = landscape.xp, walk.offset + walk.stride * walk.direction
+    new = sample(landscape, walk.origin + walk.size * offset, walk.size)
+    slope = new.slope * walk.size
+    along = slope @ walk.direction
+    is_finite = xp.isfinite(new.value + along)
+
+    rounding = _ROUNDING_UNITS * landscape.eps * abs(walk.lowest)
+    has_fallen = is_finite & (new.value < walk.lowest - rounding)
+    walk = walk._replace(
+        idle=select(has_fallen, 0 * walk.idle, walk.idle + 1),
+        lowest=select(has_fallen, new.value, walk.lowest),
+        best=select(is_finite & (new.value <= walk.lowest + rounding), new, walk.best),
+    )
+
+    def onwards() -> Walk:
+        stride = select(walk.moves >= _LONG_LINE, _LONGER * walk.stride, walk.stride)
+        further = walk._replace(offset=offset, stride=stride, moves=walk.moves + 1)
+        return select(is_finite, further, walk._replace(stride=walk.stride / 4))
+
+    def turn() -> Walk:
+        across = _unit((slope - walk.slope) @ walk.metric)
+        metric = walk.metric - xp.outer((1 - 1 / _DILATION) * (walk.metric @ across), across)
+        direction = -metric @ _unit(slope @ metric)
+        is_quiet = -walk.stride * (slope @ direction) <= finest * abs(slope).max()
+        return walk._replace(
+            offset=offset,
+            metric=metric,
+            slope=slope,
+            direction=direction,
+            stride=select(walk.moves == 0, _SHORTER * walk.stride, walk.stride),
+            moves=0 * walk.moves,
+            quiet=select(is_quiet, walk.quiet + 1, 0 * walk.quiet),
+        )
+
+    return cond(is_finite & (along >= 0), turn, onwards), new
+
+
+def _unit(vector: Array) -> Array:
+    """Zero stays zero, and no square overflows."""
+    xp, largest = namespace(vector), abs(vector).max()
+    vector = vector / select(largest > 0, largest, 1 + largest)
+    return vector / xp.sqrt(xp.maximum(vector @ vector, 1))

@@ -1,0 +1,113 @@
+"""Finds kinks: places where the gradient changes by more than the Hessian can explain."""
+
+from typing import NamedTuple
+
+from jaxgd._backend import Array, Scalar, fori_loop, map_rows, select, while_loop
+from jaxgd._objective.landscape import DENSE_ALWAYS, Landscape
+from jaxgd._objective.loss import Loss
+from jaxgd._objective.random_vectors import random_signs, random_vector
+from jaxgd._staging.smoothness import Dependence, dependence
+from jaxgd._trees import Leaves
+
+NEARBY = 2**-10  # sizes
+_SIZING_ROUNDS = 3  # the first suits a kinked parameter, and the others a curved one
+_UNEXPLAINED = 0.25  # of a gradient's change; over so short a chord, a smooth loss leaves far less
+_BISECTIONS = 10
+_FURTHEST = 16  # sizes
+
+
+def may_have_kinks(loss: Loss, params: Leaves) -> bool:
+    return bool(_dependence(loss, params) & (Dependence.KINKS | Dependence.JUMPS))
+
+
+def is_piecewise_polynomial(loss: Loss, params: Leaves) -> bool:
+    """Such a loss has no tails, so where it seems flat it is."""
+    return not _dependence(loss, params) & Dependence.FADES
+
+
+def _dependence(loss: Loss, params: Leaves) -> Dependence:
+    return dependence(next(iter(loss.objective.losses.values())), len(params))
+
+
+def shortest_chord(eps: float) -> float:
+    """In sizes. Rounding is small beside the change of a gradient along it."""
+    return max(eps**0.55, 2e-8)
+
+
+def sizes(landscape: Landscape, x: Array, value: Scalar, start: Array) -> Array:
+    """Units for a loss that may have no curvature: like moves in them change it alike.
+
+    None is less than its parameter. Where all are near zero, the loss or the `start` sets them.
+    """
+    xp = landscape.xp
+    own = xp.maximum(abs(x), landscape.eps**0.5 * abs(start))
+    guess = xp.where(own > 0, own, 1)
+
+    def resize(number: Scalar, size: Array) -> Array:
+        move = NEARBY * size * random_signs(number, x)
+        slope_at = lambda point: penalised_gradient(landscape, landscape.feasible(point))
+        slopes = abs(map_rows(slope_at, xp.stack([x + move, x - move]))).max(0)
+        slopes = xp.where(xp.isfinite(slopes), slopes, 0)
+        # A constant added to the loss must not make the sizes vast.
+        by_loss = xp.minimum(abs(value), (slopes * xp.maximum(abs(start), 1)).max())
+        balanced = xp.maximum((slopes * own).max(), by_loss) / slopes
+        balanced = select(number == 0, balanced, xp.sqrt(balanced) * xp.sqrt(size))
+        return xp.where(xp.isfinite(balanced) & (balanced > 0), xp.maximum(balanced, own), guess)
+
+    return fori_loop(0, _SIZING_ROUNDS, resize, guess)
+
+
+def penalised_gradient(landscape: Landscape, x: Array) -> Array:
+    return landscape.value_and_gradient(x)[1] + landscape.penalty_slope(x)
+
+
+def is_on_kink(landscape: Landscape, x: Array, size: Array) -> Scalar:
+    """Of the loss itself. Those of an L1 penalty are the limits' to handle."""
+    draw = random_vector(0, x)
+    move = shortest_chord(landscape.eps) * size * (draw + landscape.xp.sign(draw))
+    return _jumps(landscape, x - move, x + move, size)
+
+
+class _Bracket(NamedTuple):
+    halvings: Scalar
+    low: Scalar
+    high: Scalar
+
+
+def descent_ends_on_kink(landscape: Landscape, x: Array, gradient: Array, size: Array) -> Scalar:
+    """Whether the lowest point along the steepest descent is on one."""
+    xp, shortest = landscape.xp, landscape.dtype.type(shortest_chord(landscape.eps))
+    slope = size * landscape.region(x, gradient).slope
+    direction = -size * slope / xp.where(slope.any(), abs(slope).max(), 1)
+
+    def narrow(bracket: _Bracket) -> _Bracket:
+        halvings, low, high = bracket
+        length = select(xp.isinf(high), xp.maximum(8 * low, shortest), (low + high) / 2)
+        aim = x + length * direction
+        point = landscape.feasible(aim)
+        falls = penalised_gradient(landscape, point) @ xp.where(point == aim, direction, 0) < 0
+        return _Bracket(halvings + xp.isfinite(high), *select(falls, (length, high), (low, length)))
+
+    def unfinished(bracket: _Bracket) -> Scalar:
+        is_wide = (bracket.high - bracket.low > 2 * shortest) & (bracket.halvings < _BISECTIONS)
+        return is_wide & (bracket.low < _FURTHEST)
+
+    _, low, high = while_loop(unfinished, narrow, _Bracket(xp.int32(0), -shortest, xp.inf * shortest))
+    ends = x + low * direction, x + xp.where(xp.isinf(high), low, high) * direction
+    return _jumps(landscape, *ends, size)
+
+
+def _jumps(landscape: Landscape, first: Array, last: Array, size: Array) -> Scalar:
+    xp = landscape.xp
+    ends = xp.stack([landscape.feasible(first), landscape.feasible(last)])
+    # A few wasted products cost less than compiling for another count of them.
+    count = landscape.size if landscape.size <= DENSE_ALWAYS else 1
+    chords = xp.tile(ends[1] - ends[0], (count, 1))
+    gradients = map_rows(lambda end: landscape.value_and_gradient(end)[1], ends)
+    expected = map_rows(lambda end: landscape.hessian_times(end, chords)[0], ends)
+    expected = xp.where(xp.isfinite(expected), expected, 0)
+    length = lambda change: abs(change) @ size
+    unexplained = length(gradients[1] - gradients[0] - expected.mean(0))
+    # The curvature may jump where the gradient does not, as in Huber's loss.
+    allowed = length(expected[1] - expected[0]) + _UNEXPLAINED * length(expected.mean(0))
+    return unexplained > allowed + 16 * landscape.eps * length(gradients[0])
