@@ -51,10 +51,11 @@ def sample(landscape: Landscape, aim: Array, size: Array) -> Sample:
     """At the feasible point nearest to `aim`."""
     xp, x = landscape.xp, landscape.feasible(aim)
     value, gradient = landscape.value_and_gradient(x)
+    slope = xp.where(xp.isfinite(gradient), gradient, xp.nan)
     if not landscape.limits.is_box:
-        return Sample(x, value, gradient, gradient)
+        return Sample(x, value, gradient, slope)
     # Any multiple of a bound's normal may be added to a subgradient there.
-    slope = gradient + landscape.penalty_slope(x)
+    slope = slope + landscape.penalty_slope(x)
     push = xp.sign(aim - x) * abs(slope * size).max() / size
     return Sample(x, value, gradient, xp.where(aim == x, slope, push))
 
@@ -87,13 +88,14 @@ def move(landscape: Landscape, walk: Walk, finest: Scalar) -> tuple[Walk, Sample
     def onwards() -> Walk:
         stride = select(walk.moves >= _LONG_LINE, _LONGER * walk.stride, walk.stride)
         further = walk._replace(offset=offset, stride=stride, moves=walk.moves + 1)
-        return select(is_finite, further, walk._replace(stride=walk.stride / 4))
+        # The very tip of a norm has a value and no gradient, and is no reason to draw back.
+        return select(xp.isfinite(new.value), further, walk._replace(stride=walk.stride / 4))
 
     def turn() -> Walk:
         across = _unit((slope - walk.slope) @ walk.metric)
         metric = walk.metric - xp.outer((1 - 1 / _DILATION) * (walk.metric @ across), across)
         direction = -metric @ _unit(slope @ metric)
-        is_quiet = -walk.stride * (slope @ direction) <= finest * abs(slope).max()
+        is_quiet = -walk.stride * (slope @ direction) <= finest * xp.abs(slope).max()
         return walk._replace(
             offset=offset,
             metric=metric,
@@ -109,6 +111,7 @@ def move(landscape: Landscape, walk: Walk, finest: Scalar) -> tuple[Walk, Sample
 
 def _unit(vector: Array) -> Array:
     """Zero stays zero, and no square overflows."""
-    xp, largest = namespace(vector), abs(vector).max()
+    xp = namespace(vector)
+    largest = xp.abs(vector).max()
     vector = vector / select(largest > 0, largest, 1 + largest)
     return vector / xp.sqrt(xp.maximum(vector @ vector, 1))

@@ -174,6 +174,12 @@ def called_body(eqn: JaxprEqn, closed: bool = False) -> Any | None:
     return None
 
 
+def called_name(eqn: JaxprEqn) -> str | None:
+    """The name of the function that `called_body` was traced from."""
+    body = called_body(eqn)
+    return None if body is None else getattr(body.debug_info, "func_name", None)
+
+
 def bodies_and_operands(eqn: JaxprEqn) -> list[tuple[Jaxpr, list[int]]]:
     """The jaxprs of a loop or a branch, each with the positions of the operands that it takes."""
     every, params = list(range(len(eqn.invars))), eqn.params

@@ -19,7 +19,8 @@ class Dependence(enum.Flag):
     """How a value may depend on the parameters."""
 
     NONE = 0
-    VARIES = enum.auto()
+    SLOPES = enum.auto()
+    CURVES = enum.auto()
     KINKS = enum.auto()
     JUMPS = enum.auto()
     FADES = enum.auto()  # it is no piecewise polynomial, so its slope may round to zero on a tail
@@ -30,20 +31,21 @@ _KINKS = {
     *("cummin", "reduce_window_max", "reduce_window_min", "scatter-max", "scatter-min"),
 }
 _ROOTS = {"sqrt", "pow"}  # a norm has a kink at zero, and so has the sum of singular values
-_JUMPS = {"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
+_JUMPS = {"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "argmax", "argmin"}
 _GUARDS = {"eq", "ne", "is_finite"}  # each is the same almost everywhere
 _KEEPS_SIGN = {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "convert_element_type"}
+_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _POLYNOMIAL = {
-    *("add", "add_any", "sub", "neg", "mul", "square", "dot_general", "sparse_product", "cumsum"),
+    *("add", "add_any", "sub", "neg", "square", "sparse_product", "cumsum"),
     *("select_n", "and", "or", "not", "copy", "name", "transpose", "rev", "concatenate", "stack"),
     *("split", "unstack", "slice", "dynamic_slice", "dynamic_update_slice", "gather", "pad"),
-    *("scatter", "scatter-add", "conv_general_dilated", "real", "imag", "conj", "stop_gradient"),
+    *("scatter", "scatter-add", "real", "imag", "conj", "stop_gradient"),
     *_KEEPS_SIGN,
     *_KINKS,
-    *_JUMPS,
+    *_PRODUCTS,
 }
 # JAX's smooth functions that use `max` and `abs` against overflow.
-_SMOOTH_CALLS = {"logaddexp", "logaddexp2", "softplus", "log_sigmoid"}
+_SMOOTH_CALLS = {"logaddexp", "logaddexp2", "_softmax"}
 
 
 def dependence(traced: Traced, leaves: int) -> Dependence:
@@ -54,7 +56,7 @@ def dependence(traced: Traced, leaves: int) -> Dependence:
 @functools.lru_cache(128)
 def _dependence(program: Program, first: int, leaves: int) -> Dependence:
     is_parameter = [first <= at < first + leaves for at in range(len(program.jaxpr.invars))]
-    inputs = [Dependence.VARIES if flag else Dependence.NONE for flag in is_parameter]
+    inputs = [Dependence.SLOPES if flag else Dependence.NONE for flag in is_parameter]
     return _follow(program.jaxpr, inputs)[0]
 
 
@@ -73,7 +75,7 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[Dependence]) -> list[Dependence]:
             outputs = [given]
         elif body is None:
             outputs = [_after(eqn, operands)] * len(eqn.outvars)
-        elif eqn.params.get("name") in _SMOOTH_CALLS:
+        elif primitives.called_name(eqn) in _SMOOTH_CALLS:
             outputs = [given | Dependence.FADES] * len(eqn.outvars)
         else:
             outputs = _follow(body, operands)
@@ -85,14 +87,17 @@ def _after(eqn: JaxprEqn, operands: list[Dependence]) -> Dependence:
     name, found = eqn.primitive.name, _union(operands)
     if inner := list(primitives.inner_jaxprs(eqn)):  # in a loop, any input may reach any other
         return found | _union(x for j in inner for x in _follow(j, [found] * len(j.invars)))
-    if name in _GUARDS:
+    if name in _JUMPS and jnp.issubdtype(primitives.dtype(eqn.invars[0]), jnp.inexact):
+        return Dependence.JUMPS
+    if name in _GUARDS or name in _JUMPS:
         return found & Dependence.JUMPS
     if name == "stop_gradient":  # as around the maximum that `softmax` subtracts
         found &= ~Dependence.KINKS
     if name in _KINKS or name == "svd" or (name in _ROOTS and operands[0]):
         found |= Dependence.KINKS
-    if name in _JUMPS and jnp.issubdtype(primitives.dtype(eqn.invars[0]), jnp.inexact):
-        found |= Dependence.JUMPS
+    factors = sum(Dependence.SLOPES in operand for operand in operands)
+    if name in ("square", "integer_pow") or (name in _PRODUCTS and factors > 1):
+        found |= Dependence.CURVES
     is_polynomial = (
         name in _POLYNOMIAL
         or (name == "div" and not operands[1])
