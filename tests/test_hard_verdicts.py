@@ -261,7 +261,8 @@ def test_a_sweep_prefers_any_run_to_a_stalled_one():
 
 
 def test_no_remedy_is_in_force_already_or_would_be_refused():
-    kink = lambda x: jnp.abs(x[0] - x[1]) * 10 + q(x - np.array([0, 1]))
+    sharp = lambda d: jnp.logaddexp(1e20 * d, -1e20 * d) / 1e20  # `abs`, from smooth parts
+    kink = lambda x: sharp(x[0] - x[1]) * 10 + q(x - np.array([0, 1]))
     assert "float64" in minimize(kink, np.array([0.0, 1.0])).message
     with jax.enable_x64(True):
         assert "64" not in minimize(kink, np.array([0.0, 1.0])).message.split("steps")[1]

@@ -1,6 +1,7 @@
 """Decides whether a point is a minimum. docs/verdicts.md gives the reasoning."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,15 @@ from jaxgd._backend import (
     while_loop,
 )
 from jaxgd._data import plan
+from jaxgd._objective import kinks
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
 from jaxgd._objective.random_vectors import random_vector
+from jaxgd._staging import lockstep
 from jaxgd._staging.cache import Effort, bound
 from jaxgd._trees import Leaves, is_traced
-from jaxgd._verdict import plateaus, tolerances
+from jaxgd._verdict import gradient_sampling, plateaus, tolerances
 from jaxgd._verdict.gradient_mapping import ProjectedLandscape
 from jaxgd._verdict.line_probes import Surroundings, probe
 from jaxgd._verdict.stationarity import Bar, LocalView, local_view
@@ -92,7 +95,42 @@ def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Rep
     with landscape.full_precision():
         judged = landscape if limits.prox is None else ProjectedLandscape(landscape, x)
         first = xp.int32(0), xp.zeros(x.shape, bool), unjudged
-        return while_loop(lambda carry: carry[0] < 2, judge, first)[2]
+        as_smooth = lambda: while_loop(lambda carry: carry[0] < 2, judge, first)[2]
+        if limits.prox is None and kinks.may_have_kinks(loss, point):
+            return _allowing_for_kinks(landscape, x, bar, standard.seeks_lower, as_smooth)
+        return as_smooth()
+
+
+def _allowing_for_kinks(
+    landscape: Landscape, x: Array, bar: Bar, seeks_lower: Scalar, as_smooth: Callable[[], Report]
+) -> Report:
+    """On a kink, the gradient and Hessian tell of one side only."""
+    xp, size = landscape.xp, kinks.sizes(landscape, x, landscape.value(x), bar.start)
+    unconfirmed = Report(xp.int32(Doubt.KINK), xp.int32(0), xp.bool_(False), landscape.like)
+    can_sample = landscape.size <= gradient_sampling.MOST_PARAMETERS
+
+    def by_sampling(report: Report) -> Report:
+        found = gradient_sampling.weigh(landscape, x, size, bar, seeks_lower)
+        doubt = select(found.is_resolved | found.found_lower, Doubt.KINK, Doubt.UNRESOLVED)
+        doubt = xp.asarray(select(found.is_minimum, Doubt.NONE, doubt), xp.int32)
+        return Report(doubt, report.culprit, found.found_lower, landscape.unflatten(found.lower))
+
+    def by_curvature(sampled: Report) -> Report:
+        """A kink that is only close by, with nothing lower beyond it, spoils no smooth minimum."""
+        smooth = as_smooth()
+        return smooth._replace(doubt=select(is_on_kink & ~smooth.is_minimum, sampled, smooth).doubt)
+
+    # Such a loss has no curvature to go by between its kinks either, as at an even count's median.
+    if can_sample and kinks.is_piecewise_linear(landscape.loss, landscape.like):
+        return by_sampling(unconfirmed)
+    is_on_kink = kinks.is_on_kink(landscape, x, size)
+    if not can_sample:
+        return lockstep.when(~is_on_kink, lambda _: as_smooth(), unconfirmed)
+    is_wanted = is_on_kink
+    if kinks.is_piecewise_polynomial(landscape.loss, landscape.like):
+        is_wanted = is_wanted | kinks.is_on_level_stretch(landscape, x, size)
+    report = lockstep.when(is_wanted, by_sampling, unconfirmed)
+    return lockstep.when(~report.is_minimum & ~report.found_lower, by_curvature, report)
 
 
 def _bar(landscape: Landscape, standard: Standard) -> Bar:

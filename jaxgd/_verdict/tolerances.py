@@ -12,7 +12,8 @@ NOISE_FACTOR = 4  # four samples of noise can underestimate its range by about t
 CLEAR_CURVATURE = 16  # times a curvature's rounding error: good to a digit
 CLEAR_RISE = 64  # margins: a probe that has risen this far has left the minimum behind
 RUNAWAY_GROWTH = 100  # times its start; this only chooses the words of a message
-_SOUND = 3e-5  # a loss with more relative noise than this has under five sound digits
+CLEAR_BEND = 1e-2  # of the steepest slope; over a short chord, curvature drops it far less
+SOUND = 3e-5  # a loss with more relative noise than this has under five sound digits
 
 
 def tight(resolution: Array, tol: Scalar) -> Array:
@@ -48,14 +49,14 @@ def faint_gain(f: Scalar, eps: float, stuck: Scalar) -> Scalar:
 
 def is_drowned(least_curvature: Scalar, negligible: Scalar, f: Scalar, eps: float) -> Scalar:
     """A valley with no curvature above rounding, in a loss with under five sound digits."""
-    return (least_curvature < 64 * eps) & (negligible > _SOUND * abs(f))
+    return (least_curvature < 64 * eps) & (negligible > SOUND * abs(f))
 
 
 def is_noisy(noise: Scalar, f: Scalar, achieved: Scalar, resolution: Array, u: Array) -> Scalar:
     """Far more noise than rounding the parameters explains: the loss has lost digits inside."""
     error = namespace(u).linalg.norm(resolution * u)
     explained = resolution.max() * (abs(f) + achieved) + error * (abs(f) ** 0.5 + error)
-    return (noise > 256 * explained) & (noise > _SOUND * abs(f))
+    return (noise > 256 * explained) & (noise > SOUND * abs(f))
 
 
 def negative_curvature(loose: Array) -> Scalar:
@@ -80,3 +81,18 @@ def margin(tolerable: Scalar, f: Scalar, eps: float, vanished: Array) -> Scalar:
     `vanished` is `u` for the parameters that are taken to be zero.
     """
     return 4 * tolerable + 16 * eps * abs(f) + 4 * (vanished**2).sum()
+
+
+def kink_margin(noise: Scalar, f: Scalar, eps: float) -> Scalar:
+    """How much lower than a kink a point must be to count. A plane may be twice as far below."""
+    return 2 * noise + max(16 * eps, FINEST) * abs(f)
+
+
+def level_slope(eps: float) -> float:
+    """Of each parameter's steepest slope nearby: what rounding leaves of slopes that cancel."""
+    return eps**0.7
+
+
+def is_kink_resolved(margin: Scalar, f: Scalar, tol: Scalar) -> Scalar:
+    """The loss has three sound digits, or is an exact fit, or the user has asked for less."""
+    return (margin <= 1e-3 * abs(f)) | is_zero_loss(f, margin) | (tol > 0)
