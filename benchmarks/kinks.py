@@ -23,12 +23,16 @@ def _jaxgd(fit):
 
 
 def _bfgs(fit):
-    """With columns scaled, and no tolerance to stop it early."""
+    """With columns scaled, from the least-squares fit, and restarted for as long as it gains."""
     units = abs(fit.x).max(0)
     data = jax.device_put((fit.x / units, fit.y))
     both = lambda w: tuple(map(np.asarray, _GRADIENTS[fit.loss](w, *data)))
-    found = scipy.optimize.minimize(both, fit.start, jac=True, method="BFGS", options={"gtol": 0})
-    return found.x / units, None
+    point, lowest = np.linalg.lstsq(fit.x / units, fit.y)[0], np.inf
+    while True:
+        found = scipy.optimize.minimize(both, point, jac=True, method="BFGS", options={"gtol": 0})
+        if not found.fun < lowest * (1 - 1e-9):
+            return point / units, None
+        point, lowest = found.x, found.fun
 
 
 def _quantreg(fit):
