@@ -261,11 +261,10 @@ def test_a_sweep_prefers_any_run_to_a_stalled_one():
 
 
 def test_no_remedy_is_in_force_already_or_would_be_refused():
-    sharp = lambda d: jnp.logaddexp(1e20 * d, -1e20 * d) / 1e20  # `abs`, from smooth parts
-    kink = lambda x: sharp(x[0] - x[1]) * 10 + q(x - np.array([0, 1]))
-    assert "float64" in minimize(kink, np.array([0.0, 1.0])).message
+    misleading = lambda x: q(x) + 5 * (x - jax.lax.stop_gradient(x)).sum()
+    assert "float64" in minimize(misleading, np.array([0.0, 1.0])).message
     with jax.enable_x64(True):
-        assert "64" not in minimize(kink, np.array([0.0, 1.0])).message.split("steps")[1]
+        assert "64" not in minimize(misleading, np.array([0.0, 1.0])).message.split("steps")[1]
     ball = Constraints(project=lambda x: optax.projections.projection_l2_ball(x, 1e15))
     for rate in (1e-6, 5.0):
         assert "jaxgd chooses" in minimize(q, 0.0, learning_rate=rate).message
