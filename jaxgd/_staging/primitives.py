@@ -56,6 +56,15 @@ INERT_VARIABLES = {
     "jax._src.linear_util": {"out_store"},
     "equinox._errors": {"stack"},
 }
+# Operations for each element produced, over the matrix's size (Golub and Van Loan, 2013).
+_FACTORISATIONS = {
+    "cholesky": 1 / 3,
+    "lu": 2 / 3,
+    "triangular_solve": 1,
+    "qr": 4 / 3,
+    "eigh": 9,
+    "svd": 11,
+}
 
 
 def operation(eqn: JaxprEqn) -> tuple[str, Params]:
@@ -241,6 +250,8 @@ def flops_per_element(eqn: JaxprEqn) -> int:
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
         return 2 * math.prod(shape(eqn.invars[0])[axis] for axis in contracted)
+    if name in _FACTORISATIONS:
+        return 1 + int(_FACTORISATIONS[name] * min(shape(eqn.invars[0])[-2:]))
     if name == "sparse_product":
         return 2 * params["typical"].mean
     if name == "conv_general_dilated":
