@@ -18,6 +18,7 @@ from jaxgd._methods.contract import Method
 from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
 from jaxgd._methods.newton import Newton
+from jaxgd._methods.nonsmooth import Nonsmooth
 from jaxgd._methods.transformation import Transformation
 from jaxgd._methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxgd._trees import Tree, is_traced
@@ -144,6 +145,13 @@ _METHODS: dict[type, Table] = {
         **_EVALUATION,
     },
 }
+_NONSMOOTH: Table = {
+    "nonsmooth/age": "method.search.age",
+    "nonsmooth/is_walking": "method.search.is_walking",
+    "nonsmooth/is_due_afresh": "method.search.is_due_afresh",
+    "nonsmooth/is_fruitless": "method.search.is_fruitless",
+    "nonsmooth/walk": "method.search.walk",
+}
 # A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
 _OPTIONAL = (
     "rule",
@@ -152,6 +160,7 @@ _OPTIONAL = (
     "sums/shortfall",
     "validation/",
     "evaluation/",
+    "nonsmooth/",
     "averaged_adam/rows/",
     "lbfgs/steps",  # their number follows the size
     "lbfgs/changes",
@@ -161,6 +170,11 @@ _FULL_BATCH = ("evaluation/", "newton/")  # format 1 kept no evaluation for Newt
 
 
 def state_table(method: Method) -> Table:
+    if isinstance(method, Nonsmooth):
+        inside = lambda path: path.replace("method.search", "method.search.smooth")
+        return {
+            name: inside(path) for name, path in state_table(method.smooth).items()
+        } | _NONSMOOTH
     return _STATE | _METHODS[type(method)]
 
 

@@ -5,7 +5,9 @@ from jaxgd._methods.bfgs import BFGS, repays_a_matrix
 from jaxgd._methods.contract import Method
 from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
+from jaxgd._methods.monotone import Monotone
 from jaxgd._methods.newton import Newton
+from jaxgd._methods.nonsmooth import with_kinks
 from jaxgd._methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxgd._objective.gauss_newton import has_no_pushforward
 from jaxgd._objective.landscape import Landscape
@@ -37,9 +39,14 @@ def choose_method(
     if name is None and not is_exact:
         return AveragedAdam(tuple(sorted(tables)))
     landscape = Landscape(loss, Limits(), shapes_of(params))
-    if name is not None:
-        _refuse_unsuited(name, landscape, is_exact)
-    match name or _cheapest(landscape, limits):
+    if name is None:
+        return with_kinks(_named(_cheapest(landscape, limits), landscape), loss, params, limits)
+    _refuse_unsuited(name, landscape, is_exact)
+    return _named(name, landscape)
+
+
+def _named(name: str, landscape: Landscape) -> Monotone:
+    match name:
         case "gauss-newton":
             return GaussNewton() if _holds_jacobian(landscape) else TruncatedGaussNewton()
         case "newton":

@@ -100,6 +100,10 @@ class Landscape:
         unbounded = self.dtype.type(np.inf)
         return Region(gradient, self.xp.ones(x.shape, bool), -unbounded, unbounded)
 
+    def penalty_slope(self, x: Array) -> Array | float:
+        """A subgradient of the L1 penalty."""
+        return 0.0 if self._box is None else self._box[2] * self.xp.sign(x)
+
     def _flat_box(self) -> tuple[Array, Array, Array | float]:
         """The lower bounds, upper bounds and L1 strengths."""
         limits, shapes = self.limits, [like.shape for like in self.like]

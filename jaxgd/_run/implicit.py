@@ -9,6 +9,7 @@ import numpy as np
 from jaxgd._backend import Array, Scalar
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import Point, State
+from jaxgd._objective import kinks
 from jaxgd._objective.curvature import equilibrated_eigen
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.preconditioner import precondition
@@ -59,8 +60,11 @@ def _derivative(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         move = jnp.where(here.free, 0, bound_move)
         push = jax.jvp(stationarity, (problem, x), (change, move))[1][0]
         move += _solve(landscape, x, value, here.free, jnp.where(here.free, -push, 0))
-    # The theorem says nothing about a point that is not a minimum.
-    moves = landscape.unflatten(move * jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan))
+        start = landscape.flatten(state.origin.params)
+        is_smooth = kinks.is_smooth_at(landscape, x, here.free, start)
+    # The theorem says nothing about a point that is not a minimum, or that is on a kink.
+    applies = (outcome.status == Status.CONVERGED) & is_smooth
+    moves = landscape.unflatten(move * jnp.where(applies, 1, jnp.nan))
     measure = lambda problem, params: problem.measure(state, Point(params, outcome.model))
     loss_change = jax.jvp(measure, (problem, outcome.params), (change, moves))[1]
 
