@@ -60,15 +60,18 @@ class Extras:
 class Constraints:
     """Limits on the parameters, and penalties that are not smooth.
 
-    The first five are given leaf by leaf: one value for all leaves, or a pytree that names some,
-    such as `lower={"w": 0}`. `frozen` and `positive` also take names: `frozen=["encoder.0", "b"]`.
+    The first six are given leaf by leaf: one value for all leaves, or a pytree that names some,
+    such as `lower={"w": 0}`. The first three also take names: `frozen=["encoder.0", "b"]`.
 
     Attributes:
         frozen: Leaves to leave exactly as they are.
         positive: Leaves to optimize through their logarithms.
+        simplex: Leaves whose last axis is not negative and sums to one.
         lower: Lower bounds, each a number or an array.
         upper: Upper bounds.
         l1: Strengths of an L1 penalty, which gives exact zeros and is part of `result.loss`.
+        equality: `equality(params)` returns any pytree of numbers, which must all be zero.
+        inequality: The same, for numbers that must not be negative.
         project: `project(params) -> params`, applied after each step; see `optax.projections`.
         prox: `prox(params, rate) -> params`, the proximal map of `rate * penalty`.
         penalty: `penalty(params) -> scalar`, the term that `prox` stands for.
@@ -76,9 +79,12 @@ class Constraints:
 
     frozen: Any = None
     positive: Any = None
+    simplex: Any = None
     lower: Any = None
     upper: Any = None
     l1: Any = None
+    equality: Callable[[Any], Any] | None = None
+    inequality: Callable[[Any], Any] | None = None
     project: Callable[[Any], Any] | None = None
     prox: Callable[[Any, Any], Any] | None = None
     penalty: Callable[[Any], Any] | None = None

@@ -6,9 +6,11 @@ import jax
 import numpy as np
 
 from jaxgd._backend import Array, Scalar, into, namespace
+from jaxgd._objective.relations import Relations
+from jaxgd._objective.simplex import centred, normalised
 from jaxgd._staging.cache import compiled
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, Tree, cast_like, pytree, total
+from jaxgd._trees import Leaves, Tree, cast_like, difference, pytree, static, total
 
 
 class Region(NamedTuple):
@@ -37,13 +39,15 @@ def region(x: Array, gradient: Array, lower: Array, upper: Array, l1: Array | fl
 
 @pytree
 class Limits:
-    """Bounds and L1 strengths leaf by leaf, or else a projection or proximal map."""
+    """Bounds, L1 strengths, simplices and relations; or else a projection or proximal map."""
 
     lower: Leaves | None = None
     upper: Leaves | None = None
     l1: Leaves | None = None
     prox: Traced | None = None  # (params, rate) -> params; a projection ignores the rate
     prox_penalty: Traced | None = None
+    relations: Relations | None = None
+    simplex: tuple[int, ...] = static(default=())  # its leaves, which have bounds too
 
     @property
     def is_box(self) -> bool:
@@ -51,7 +55,12 @@ class Limits:
 
     @property
     def constrains(self) -> bool:
-        return self.is_box or self.prox is not None
+        return self.is_box or self.prox is not None or self.relations is not None
+
+    @property
+    def couples(self) -> bool:
+        """Whether there are constraints that tie parameters together, other than by a map."""
+        return self.relations is not None or bool(self.simplex)
 
     def penalty(self, params: Leaves) -> Scalar:
         if self.l1 is not None:
@@ -63,6 +72,9 @@ class Limits:
     def regions(self, params: Leaves, gradient: Leaves) -> list[Region]:
         assert self.lower is not None and self.upper is not None
         l1 = self.l1 or [0.0] * len(params)
+        gradient = list(gradient)
+        for at in self.simplex:
+            gradient[at] = centred(params[at], gradient[at], self.lower[at], self.upper[at])
         return list(map(region, params, gradient, self.lower, self.upper, l1))
 
     def slopes(self, params: Leaves, gradient: Leaves) -> Leaves:
@@ -72,9 +84,10 @@ class Limits:
         return cast_like([r.slope for r in self.regions(params, gradient)], gradient)
 
     def feasible(self, params: Leaves) -> Leaves:
+        """Within all the limits but the relations, which take a search to meet."""
         if self.lower is not None and self.upper is not None:
             clip = namespace(params).clip
-            return cast_like(list(map(clip, params, self.lower, self.upper)), params)
+            return cast_like(self._summed(list(map(clip, params, self.lower, self.upper))), params)
         return params if self.prox_penalty is not None else self.proximal(params, 0.0)
 
     def proximal(self, params: Leaves, rate: Scalar) -> Leaves:
@@ -90,7 +103,22 @@ class Limits:
         if not self.is_box:
             return self.proximal(moved, rate)
         clip, regions = namespace(params).clip, self.regions(params, gradient)
-        return cast_like([clip(x, r.lower, r.upper) for x, r in zip(moved, regions)], params)
+        clipped = [clip(x, r.lower, r.upper) for x, r in zip(moved, regions)]
+        return cast_like(self._summed(clipped), params)
+
+    def mapped_gradient(self, params: Leaves, gradient: Leaves, rate: Scalar) -> Leaves:
+        """The gradient mapping: the slope that a step at `rate` follows, after the proximal map."""
+        moved = cast_like([x - rate * g for x, g in zip(params, gradient)], params)
+        # Written so that a gradient too small to move a parameter is not rounded to zero.
+        undone = difference(moved, self.proximal(moved, rate))
+        return cast_like([g + part / rate for g, part in zip(gradient, undone)], gradient)
+
+    def _summed(self, params: Leaves) -> Leaves:
+        assert self.lower is not None and self.upper is not None
+        return [
+            normalised(x, self.lower[at], self.upper[at]) if at in self.simplex else x
+            for at, x in enumerate(params)
+        ]
 
 
 @compiled

@@ -19,8 +19,8 @@ Path = tuple[str, ...]
 
 def split_params(params: Tree, constraints: Constraints) -> tuple[Layout, Leaves]:
     located, structure = jax.tree.flatten_with_path(params)
-    frozen = _marks("frozen", constraints.frozen, params)
-    positive = _marks("positive", constraints.positive, params)
+    frozen = marked("frozen", constraints.frozen, params)
+    positive = marked("positive", constraints.positive, params)
     settings = _equinox_settings(params)
     has_float_array = any(_is_array(x) and _is_inexact(x) for _, x in located)
 
@@ -93,7 +93,7 @@ def per_leaf(name: str, spec: Any, params: Tree) -> list[Any]:
     return values
 
 
-def _marks(name: str, spec: Any, params: Tree) -> list[bool]:
+def marked(name: str, spec: Any, params: Tree) -> list[bool]:
     marks = per_leaf(name, spec, params)
     if odd := [mark for mark in marks if not isinstance(mark, bool | np.bool_ | None)]:
         raise TypeError(
