@@ -19,10 +19,10 @@ import numpy as np
 from jaxgd._backend import Array, Scalar, namespace
 from jaxgd._data.plan import SMALLEST_TABLE
 from jaxgd._methods.by_rows import Selection, step_by_rows
-from jaxgd._methods.contract import Method, Step, Traits, updated
+from jaxgd._methods.contract import Method, Step, Traits, projected_slope, updated
 from jaxgd._objective.limits import Limits, Region
 from jaxgd._objective.loss import Loss, Outputs
-from jaxgd._trees import Leaves, l1_norm, pytree, static
+from jaxgd._trees import Leaves, l1_norm, norm, pytree, static
 
 _CLIP = 10  # root mean squares: one wild gradient, as near a pole, must not slow later steps
 _AVERAGING = 8  # the average forgets at a rate of (this + 1) / t
@@ -89,6 +89,9 @@ class AveragedAdam(Method):
         first = lambda: _first_distance(outputs.value, gradient)
         first_distance = first() if self.tables else jax.lax.cond(count == 1, first, lambda: 0 * t)
         regions = limits.regions(here, gradient) if limits.is_box else [None] * len(params)
+        slope = gradient
+        if limits.prox is not None:
+            slope = projected_slope(here, gradient, limits, norm(state.distance) / t)
 
         def leaf_update(
             x: Array, g: Array, region: Region | None, t: Array, *held: Array
@@ -122,7 +125,7 @@ class AveragedAdam(Method):
             own = (visits[at] + count - by_rows).astype(jnp.float32)
             times[at] = own.reshape(-1, *[1] * (params[at].ndim - 1))
         old = [rows.take(leaves) for leaves in state[_PER_PARAMETER]]
-        updates, *new = map(list, zip(*map(leaf_update, here, gradient, regions, times, *old)))
+        updates, *new = map(list, zip(*map(leaf_update, here, slope, regions, times, *old)))
         moved, move = updated(here, updates, gradient, limits)
         rows = rows.with_gradient(gradient, params)
         held = [*map(rows.put, state[_PER_PARAMETER], new), rows.put(state.visits, visits)]

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import ClassVar, NamedTuple, Protocol
 
-from jaxgd._backend import Scalar
+from jaxgd._backend import Scalar, namespace, select
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
-from jaxgd._trees import Leaves, Tree, difference
+from jaxgd._trees import Leaves, Tree, difference, norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Method(Protocol):
 
     traits: ClassVar[Traits]
     tables: tuple[int, ...] = ()  # the leaves that it updates by rows
+
+    def start(self, params: Leaves, loss: Loss, limits: Limits) -> Leaves:
+        """The point to step from, for `params` that are within any bounds."""
+        return params
 
     def init(self, params: Leaves, loss: Loss) -> Tree: ...
 
@@ -64,6 +68,21 @@ def evaluate(loss: Loss, limits: Limits, params: Leaves) -> tuple[Outputs, Leave
         return outputs, gradient
     value = (outputs.value + limits.penalty(params)).astype(outputs.value.dtype)
     return outputs._replace(value=value), gradient
+
+
+def projected_slope(params: Leaves, gradient: Leaves, limits: Limits, length: Scalar) -> Leaves:
+    """What a projection leaves of the gradient, over a step of this length.
+
+    A method that scales each parameter's step by itself must be shown only this. The part that the
+    projection undoes would otherwise set those scales, and hold it away from the optimum.
+    """
+    xp = namespace(params)
+    # Over a shorter step, the projection's own rounding would pass for a slope.
+    shortest = max(float(xp.finfo(leaf.dtype).eps) for leaf in params) ** 0.5 * norm(params)
+    rate = xp.maximum(length, shortest) / norm(gradient)
+    is_usable = (rate > 0) & (rate < xp.inf)
+    mapped = limits.mapped_gradient(params, gradient, select(is_usable, rate, 1))
+    return select(is_usable, mapped, gradient)
 
 
 def updated(

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd._backend import Scalar, into, namespace
+from jaxgd._backend import Scalar, cond, into, namespace
 from jaxgd._methods.by_rows import Selection, step_by_rows
-from jaxgd._methods.contract import Method, Step, Traits, updated
+from jaxgd._methods.contract import Method, Step, Traits, projected_slope, updated
 from jaxgd._methods.lazy import owners_of
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
@@ -18,9 +18,10 @@ from jaxgd._staging.cache import compiled
 from jaxgd._staging.host import evaluate_on_host
 from jaxgd._staging.row_updates import on_rows, prove
 from jaxgd._staging.traced import Traced
-from jaxgd._trees import Leaves, Tree, cast_like, nodes_where, pytree, static
+from jaxgd._trees import Leaves, Tree, cast_like, nodes_where, norm, pytree, static
 
 ANY_ROWS = 0
+_ASIDE = 1e-4  # of an update's length: straying less from the gradient's line is rounding
 
 
 @pytree
@@ -64,6 +65,8 @@ class Transformation(Method):
         here, limits, step = rows.take(params), rows.within(limits, params), loss.context.step
         # It is shown only the slope that is open to it, so that its fixed points are optima.
         inputs = (limits.slopes(here, gradient), before, here, outputs.value, step)
+        if limits.prox is not None and limits.prox_penalty is None:
+            inputs = (self._slope_under_projection(limits, *inputs), *inputs[1:])
         if self.tables:
             updates, after = on_rows(self.updates[ANY_ROWS], *inputs)
         elif ANY_ROWS in self.updates:
@@ -75,6 +78,20 @@ class Transformation(Method):
         rate = 0.0 if limits.prox_penalty is None else self.rate(after, step)
         moved, move = updated(here, updates, gradient, limits, rate)
         return Step(rows.put(params, moved), after, outputs, gradient, move)
+
+    def _slope_under_projection(
+        self, limits: Limits, gradient: Leaves, state: Tree, params: Leaves, *rest: Scalar
+    ) -> Leaves:
+        """The whole gradient for plain descent, whose projected steps are right as they are."""
+        if ANY_ROWS not in self.updates:  # a line search, which sets the length itself
+            return projected_slope(params, gradient, limits, 0.0)
+        updates = self.updates[ANY_ROWS](gradient, state, params, *rest)[0]
+        projected = lambda: projected_slope(params, gradient, limits, norm(updates))
+        if any(leaf.dtype != np.int32 for leaf in jax.tree.leaves(state)):  # more than counts
+            return projected()
+        rate = norm(updates) / norm(gradient)
+        aside = norm([update + rate * slope for update, slope in zip(updates, gradient)])
+        return cond(aside > _ASIDE * norm(updates), projected, lambda: gradient)
 
     def by_rows(self, tables: frozenset[int], params: Tree, repeats: bool) -> "Transformation":
         """Updating by rows those of `tables` for which that provably changes nothing.
