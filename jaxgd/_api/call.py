@@ -14,7 +14,8 @@ from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
 from jaxgd._loss_forms import form_of
-from jaxgd._options import Constraints, Extras
+from jaxgd._objective.limits import Limits
+from jaxgd._options import Extras
 from jaxgd._status import MOST_STEPS
 from jaxgd._trees import Tree, is_traced
 
@@ -117,14 +118,23 @@ def budget_of(
     return Budget(epochs, max_steps, False)
 
 
-def refuse_unworkable(constraints: Constraints, optimizer: Any, rate: Any) -> None:
-    if constraints.prox is not None and (optimizer is not None or rate is None):
+def refuse_unworkable(limits: Limits, optimizer: Any, rate: Any, is_exact: bool) -> None:
+    """`is_exact`: each step sees the very loss that is being minimized."""
+    is_untuned = optimizer is None and rate is None
+    if limits.relations is not None and not (is_untuned and is_exact):
         raise ValueError(
-            "prox is exact only for plain gradient descent: give learning_rate and no optimizer."
-            " Constraints(l1=...) works with any method."
+            "equality and inequality need the method that jaxgd chooses for them, on a full batch"
+            " of a fixed loss: leave out optimizer, learning_rate, batch_size, and any key, step or"
+            " state. With those, use lower, upper, simplex or project."
         )
-    if constraints.project is not None and optimizer is None and rate is None:
+    if isinstance(optimizer, str) and (limits.simplex or limits.prox is not None):
         raise ValueError(
-            "jaxgd's own methods cannot follow project. Give a learning_rate or an optimizer, or"
-            " state the limits as lower and upper."
+            f"optimizer={optimizer!r} cannot follow simplex, project or prox. Leave out optimizer,"
+            " and jaxgd chooses a method that can."
+        )
+    is_plain_descent = optimizer is None and rate is not None
+    if limits.prox_penalty is not None and not (is_plain_descent or (is_untuned and is_exact)):
+        raise ValueError(
+            "prox is exact only for plain gradient descent: give learning_rate and no optimizer,"
+            " or neither on a full batch. Constraints(l1=...) works with any method."
         )

@@ -23,7 +23,9 @@ class Start:
 
 def begin(problem: Problem, start: Start) -> State:
     xp, outputs, batching = namespace(start), problem.on_batches.outputs, problem.batching
-    params = problem.limits.feasible(cast_like(start.params, start.params))
+    given = problem.limits.feasible(cast_like(start.params, start.params))
+    loss = Loss(problem.on_all_rows, problem.rows, NO_CONTEXT)
+    params = problem.method.start(given, loss, problem.limits)
     model = cast_like(start.model, outputs.state)
     sums = zeros_like((outputs.value, outputs.aux), xp)
     zero, nothing, infinity = xp.int32(0), sums[0], sums[0] + xp.inf
@@ -32,7 +34,7 @@ def begin(problem: Problem, start: Start) -> State:
     state = State(
         params=params,
         model=model,
-        method=problem.method.init(params, Loss(problem.on_all_rows, problem.rows, NO_CONTEXT)),
+        method=problem.method.init(params, loss),
         clock=Clock(zero, zero, zero),
         status=xp.int32(RUNNING),
         sums=Sums(sums, sums, zero, zero),
@@ -55,6 +57,6 @@ def begin(problem: Problem, start: Start) -> State:
         history=history.empty(
             entry, history.capacity_for(entry, start.epochs, start.free_bytes), xp
         ),
-        origin=Origin(params, start.seed, xp.asarray([batching.rows, batching.size], xp.int32)),
+        origin=Origin(given, start.seed, xp.asarray([batching.rows, batching.size], xp.int32)),
     )
     return state.with_status(~all_finite(start.params), Status.DIVERGED)

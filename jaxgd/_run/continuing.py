@@ -95,6 +95,7 @@ def _under_new_batches(old: State, fresh: State) -> State:
 def _forget_losses(problem: Problem, state: State, moved: bool) -> State:
     xp, trend = namespace(state.params), state.trend
     params = problem.limits.feasible(state.params) if problem.limits.is_box else state.params
+    params = problem.method.start(params, problem.loss(state), problem.limits)
     method = problem.method.reset(state.method, params if moved else None)
     state = state._replace(params=params, method=method).with_trend(
         lowest=xp.full_like(trend.lowest, xp.inf), since_lowest=0 * trend.since_lowest
