@@ -23,6 +23,7 @@ class Notes:
     data_names: tuple[str, ...]
     needs_rate: bool = False  # jaxgd may not choose the method
     can_go_on: bool = True  # its data can be read again
+    constraint_names: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,14 @@ class Ending:
 def message(ending: Ending) -> str:
     steps = f"{ending.steps:,} step{'s' * (ending.steps != 1)}"
     optimum = "minimum" if ending.notes.sign > 0 else "maximum"
+    if ending.diagnosis.cause == Cause.INFEASIBLE:
+        how = {Status.BUDGET: "The budget ran out", Status.STOPPED: "Stopped"}
+        name = ending.notes.constraint_names[ending.diagnosis.row]
+        return (
+            f"{how.get(ending.status, 'Stalled')} after {steps} at a point that violates {name}. No"
+            " point that meets every constraint was found: check that they and any bounds agree,"
+            " or start nearer to one."
+        )
     match ending.status:
         case Status.CONVERGED:
             return f"Converged to a {optimum} after {steps}."
@@ -118,6 +127,11 @@ def _about_divergence(ending: Ending) -> str:
         case Cause.DATA:
             name = ending.notes.data_names[leaf]
             return f"Row {row} of {name} holds NaN or infinity. Drop that row or fill it in."
+        case Cause.LOSS_AT_START if ending.notes.constraint_names:
+            return (
+                "The loss is not finite at the start, once that is moved onto the constraints."
+                " State the loss's domain as bounds, or start at a feasible point inside it."
+            )
         case Cause.LOSS_AT_START:
             return (
                 "The loss is not finite at the start. Start inside its domain, and check any log,"

@@ -15,6 +15,7 @@ from jaxgd._status import RUNNING, Status
 from jaxgd._trees import all_finite
 from jaxgd._verdict import diagnosis, divergence
 from jaxgd._verdict.diagnosis import Cause, Diagnosis
+from jaxgd._verdict.feasibility import violation
 
 
 def finish(problem: Problem, state: State) -> tuple[State, Outcome]:
@@ -83,12 +84,20 @@ def _fallen_back(problem: Problem, state: State, outcome: Outcome) -> State:
 
 
 def diagnose(problem: Problem, state: State, status: Status) -> Diagnosis:
+    if problem.limits.relations is not None and status not in (Status.CONVERGED, Status.DIVERGED):
+        point = problem.fetch(state.params)
+        is_violated, worst = violation(problem.loss(state), problem.limits, point)
+        if is_violated:
+            return diagnosis.found(Cause.INFEASIBLE, row=worst)
     if status not in (Status.DIVERGED, Status.STALLED):
         return Diagnosis()
     state = problem.fetch(state)
     loss, trend, origin = problem.loss(state), state.trend, state.origin
     with like_xla():
-        if status == Status.DIVERGED and (fault := diagnosis.fault_at_start(loss, origin.params)):
+        # Before its first step, a method may have moved the start onto the constraints.
+        is_moved = problem.limits.relations is not None and state.clock.step == 0
+        start = state.params if is_moved else origin.params
+        if status == Status.DIVERGED and (fault := diagnosis.fault_at_start(loss, start)):
             return fault
         if divergence.is_unbounded(*map(float, (trend.first, trend.lowest, trend.previous))):
             return diagnosis.found(Cause.UNBOUNDED)

@@ -10,7 +10,8 @@ from jaxgd._staging import lockstep
 from jaxgd._status import MAYBE_CONVERGED, MAYBE_DIVERGED, MOST_STEPS, RUNNING, Status
 from jaxgd._trees import all_finite, difference, l1_norm
 from jaxgd._verdict import divergence, triggers
-from jaxgd._verdict.optimality import Report, Standard, check
+from jaxgd._verdict.feasibility import check_if_feasible
+from jaxgd._verdict.optimality import Report, Standard
 
 
 def review(problem: Problem, state: State) -> State:
@@ -67,7 +68,8 @@ def verdict(problem: Problem, state: State) -> Report:
         seeks_lower=is_monotone,
     )
     params, on_host = problem.point(state).params, problem.settings.algebra_on_host
-    return problem.fetch(check(problem.loss(state), problem.limits, params, standard, on_host))
+    report = check_if_feasible(problem.loss(state), problem.limits, params, standard, on_host)
+    return problem.fetch(report)
 
 
 def _is_level(problem: Problem, state: State) -> Scalar:
@@ -98,10 +100,10 @@ def _judged(problem: Problem, state: State) -> State:
 
 
 def _restarted(problem: Problem, state: State, report: Report) -> State:
-    zero, method = 0 * state.trend.level, problem.method.init(report.lower, problem.loss(state))
-    return state._replace(params=report.lower, method=method).with_trend(
-        since_lowest=zero, level=zero
-    )
+    zero, loss = 0 * state.trend.level, problem.loss(state)
+    params = problem.method.start(report.lower, loss, problem.limits)
+    state = state._replace(params=params, method=problem.method.init(params, loss))
+    return state.with_trend(since_lowest=zero, level=zero)
 
 
 def _divergence(problem: Problem, state: State) -> State:

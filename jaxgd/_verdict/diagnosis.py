@@ -49,7 +49,7 @@ class Cause(enum.IntEnum):
 class Diagnosis(NamedTuple):
     cause: Scalar = np.int32(Cause.UNKNOWN)
     leaf: Scalar = np.int32(0)
-    row: Scalar = np.int32(0)  # of the data, or a place in the flattened leaf
+    row: Scalar = np.int32(0)  # of the data, a place in the flattened leaf, or a constraint
     stable_rate: Scalar = np.float32(0)
 
 

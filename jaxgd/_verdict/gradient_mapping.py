@@ -5,11 +5,19 @@ import jax
 from jaxgd._backend import Array, Scalar, into, map_rows
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Limits
+from jaxgd._objective.reduced import ReducedLandscape
 from jaxgd._objective.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves
 
 _LANCZOS_STEPS = 12  # the rate needs the largest curvature only to within a factor of two
+
+
+def within_limits(plain: Landscape, x: Array) -> Landscape:
+    """A landscape that has a minimum at `x`, within bounds, if the constrained loss has one."""
+    if plain.limits.couples:
+        return ReducedLandscape(plain, x)
+    return plain if plain.limits.prox is None else ProjectedLandscape(plain, x)
 
 
 class ProjectedLandscape(Landscape):
@@ -31,11 +39,9 @@ class ProjectedLandscape(Landscape):
         return self._plain.value(x)
 
     def value_and_gradient(self, x: Array) -> tuple[Scalar, Array]:
-        _, gradient = self._plain.value_and_gradient(x)
-        moved = x - self._rate * gradient
-        mapped = self.flatten(self.limits.proximal(self.unflatten(moved), self._rate))
-        # Written so that a gradient too small to move `x` is not rounded to zero.
-        return self.value(self.feasible(x)), gradient + (moved - mapped) / self._rate
+        gradient = self.unflatten(self._plain.value_and_gradient(x)[1])
+        mapped = self.limits.mapped_gradient(self.unflatten(x), gradient, self._rate)
+        return self.value(self.feasible(x)), self.flatten(mapped)
 
     def hessian_times(self, x: Array, vectors: Array, scale: Array | None = None) -> Array:
         """At the point given to the constructor; the outer factor makes the product symmetric."""
