@@ -10,8 +10,10 @@ from jaxgd._backend import Array, Scalar
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import Point, State
 from jaxgd._objective.curvature import equilibrated_eigen
+from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.preconditioner import precondition
+from jaxgd._objective.reduced import ReducedLandscape
 from jaxgd._result.record import Outcome
 from jaxgd._run.driver import run_whole
 from jaxgd._staging.cache import compiled
@@ -19,6 +21,9 @@ from jaxgd._status import Status
 from jaxgd._trees import Tree, total
 
 _DENSE_AT_MOST = 512
+
+# How a function of the landscape and the point changes with the problem, and with a move.
+Response = Callable[[Callable[[Landscape, Array], Array], Array], Array]
 
 
 @compiled
@@ -34,7 +39,8 @@ def _derivative(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
     (problem, _, _), (change, _, _) = primals, tangents
     if problem.limits.prox is not None:
         raise NotImplementedError(
-            "A fit with project= or prox= cannot be differentiated. Bounds, l1 and positive can."
+            "A fit with project= or prox= cannot be differentiated. One with any other constraint"
+            " can: use bounds, l1, simplex, equality or inequality."
         )
     state, outcome = _run(*primals)
 
@@ -45,20 +51,14 @@ def _derivative(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
 
     landscape = landscape_of(problem)
     x = landscape.flatten(outcome.params)
-    value, gradient = landscape.value_and_gradient(x)
-    here = landscape.region(x, gradient)
 
-    def stationarity(problem: Problem, x: Array) -> tuple[Array, Array]:
-        """The slope, which stays zero along free parameters, and where the pinned ones sit."""
-        moved = landscape_of(problem)
-        region = moved.region(x, moved.value_and_gradient(x)[1])
-        return region.slope, jnp.where(x <= here.lower, region.lower, region.upper)
+    def response(function: Callable[[Landscape, Array], Array], move: Array) -> Array:
+        changed = lambda problem, x: function(landscape_of(problem), x)
+        return jax.jvp(changed, (problem, x), (change, move))[1]
 
     with landscape.full_precision():
-        bound_move = jax.jvp(lambda problem: stationarity(problem, x)[1], (problem,), (change,))[1]
-        move = jnp.where(here.free, 0, bound_move)
-        push = jax.jvp(stationarity, (problem, x), (change, move))[1][0]
-        move += _solve(landscape, x, value, here.free, jnp.where(here.free, -push, 0))
+        follow = _move_on_constraints if problem.limits.couples else _move_within_bounds
+        move = follow(landscape, x, response)
     # The theorem says nothing about a point that is not a minimum.
     moves = landscape.unflatten(move * jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan))
     measure = lambda problem, params: problem.measure(state, Point(params, outcome.model))
@@ -73,6 +73,42 @@ def _derivative(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
 
     of_state, of_outcome = jax.tree.map(no_derivative, (state, outcome))
     return (state, outcome), (of_state, of_outcome._replace(params=moves, loss=loss_change))
+
+
+def _move_within_bounds(landscape: Landscape, x: Array, response: Response) -> Array:
+    """The slope stays zero along free parameters, and the pinned ones follow their bounds."""
+    value, gradient = landscape.value_and_gradient(x)
+    here = landscape.region(x, gradient)
+    region = lambda moved, x: moved.region(x, moved.value_and_gradient(x)[1])
+
+    def reached(moved: Landscape, x: Array) -> Array:
+        there = region(moved, x)
+        return jnp.where(x <= here.lower, there.lower, there.upper)
+
+    move = jnp.where(here.free, 0, response(reached, jnp.zeros_like(x)))
+    push = response(lambda moved, x: region(moved, x).slope, move)
+    return move + _solve(landscape, x, value, here.free, jnp.where(here.free, -push, 0))
+
+
+def _move_on_constraints(landscape: Landscape, x: Array, response: Response) -> Array:
+    """The KKT system by the null-space method: across the active constraints, then along them."""
+    reduced = ReducedLandscape(landscape, x)
+    lagrangian, face, scale = reduced.lagrangian, reduced.face, reduced.lagrangian.scale
+
+    def reached(moved: Landscape, x: Array) -> Array:
+        within = FeasibleSet(moved)
+        return jnp.where(x <= within.lower, within.lower, within.upper)
+
+    def slope(moved: Landscape, x: Array) -> Array:
+        jacobian = FeasibleSet(moved).at(x).jacobian
+        return moved.value_and_gradient(x)[1] - lagrangian.multipliers @ jacobian
+
+    move = jnp.where(face.free, 0, response(reached, jnp.zeros_like(x)))
+    move = scale * face.polyhedron.rebalanced(face.free, move / scale)
+    drift = response(lambda moved, x: FeasibleSet(moved).at(x).values, move)
+    move -= scale * face.across(drift / lagrangian.lengths)
+    push = face.along(scale * response(slope, move)) / scale
+    return move + _solve(reduced, x, landscape.value(x), face.free, -push)
 
 
 def _solve(landscape: Landscape, x: Array, value: Array, free: Array, push: Array) -> Array:
