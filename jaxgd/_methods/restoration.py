@@ -12,7 +12,7 @@ _AIM = 1 / 8  # of the tolerances, so that a restored point is not on the edge o
 _DAMPING_FACTOR = 10
 _LEAST_DAMPING = 100  # units of rounding
 _LEAST_GAIN = 1e-4  # of the violation; a step that gains less is at a minimum of it
-_STEPS_FROM_AFAR = 200
+_STEPS_FROM_AFAR = 100  # an exponential constraint takes one for each factor of e
 _ROUNDS = 40  # each goes as far towards the constraints as the loss stays finite
 _HALVINGS = 20
 _RESTARTS = 4  # from random points, each twice as far off as the last; the last, two sizes
@@ -82,11 +82,16 @@ def feasible_start(within: FeasibleSet, x: Array) -> Array:
         # A domain most often ends at zero, so after a step out of it moves are made relative.
         relative = xp.where(here.x == 0, metric.sizes, abs(here.x))
         scale = select(rounds > restarts, relative, metric.scale)
+        # The loss's units may suit the constraints badly, so every other restart takes theirs.
+        shares = xp.abs(within.polyhedron(here, scale)[0].matrix).max(0)
+        scale = xp.where((restarts & 1 == 1) & (shares > 0), scale / shares, scale)
         found = restored(within, here.x, scale, everything, nothing, _STEPS_FROM_AFAR)
         failed = ~within.is_met(found)
         # The violation may be stationary without being least, as that of a sphere is at its centre.
         reach = metric.sizes * xp.asarray(2, x.dtype) ** (restarts + 2 - _RESTARTS).astype(x.dtype)
-        elsewhere = within.nearby(found.x + reach * random_vector(restarts, x))
+        random = random_vector(restarts, x)
+        is_uphill = (restarts == 0) & (random * gradient > 0)  # the loss breaks the first tie
+        elsewhere = within.nearby(found.x + reach * xp.where(is_uphill, -random, random))
         first_failure = select(failed & (restarts == 0), found.x, first_failure)
         aim = select(failed, select(restarts < _RESTARTS, elsewhere, first_failure), found.x)
         point = towards(here.x, aim, ~xp.isfinite(value))
@@ -96,6 +101,5 @@ def feasible_start(within: FeasibleSet, x: Array) -> Array:
         can_go_on = (search.rounds < _ROUNDS) & (search.restarts <= _RESTARTS)
         return can_go_on & ~within.is_met(search.here) & xp.isfinite(x).all()
 
-    return while_loop(
-        unfinished, attempt, _Search(xp.int32(0), xp.int32(0), within.at(x), x)
-    ).here.x
+    first = _Search(xp.int32(0), xp.int32(0), within.at(x), x)
+    return while_loop(unfinished, attempt, first).here.x

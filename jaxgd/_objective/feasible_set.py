@@ -45,7 +45,7 @@ class FeasibleSet:
         jacobian = finite(landscape.flatten(leaves, values.shape))
         eps = max(landscape.eps, self._relations.resolution)
         tolerances = abs(jacobian) @ (eps**_MET_WITHIN * abs(x) + eps**_LEAST_SIZE)
-        return Linearised(x, xp.asarray(values, x.dtype), jacobian, tolerances)
+        return Linearised(x, xp.asarray(values, x.dtype), jacobian, finite(tolerances))
 
     def violations(self, here: Linearised, held: Array | bool = False) -> Array:
         """By how much each constraint fails; those `held` count as equalities."""

@@ -77,7 +77,8 @@ def project(polyhedron: Polyhedron, target: Array, damping: Scalar = 0.0) -> Pro
         return matrix @ found.move + offsets + damping * found.multipliers
 
     def is_unmet(found: Projection) -> Array:
-        terms = xp.abs(found.move) + xp.where(found.free, xp.abs(target) + abs(found.force), 0)
+        forces = xp.abs(target) + abs(found.force) + xp.abs(found.multipliers) @ abs(matrix)
+        terms = xp.abs(found.move) + xp.where(found.free, forces, 0)
         rounding = _ROUNDING_UNITS * eps * (xp.abs(matrix) @ terms + abs(offsets))
         errors = residuals(found)
         return xp.where(is_equality | (found.multipliers > 0), abs(errors), -errors) > rounding
