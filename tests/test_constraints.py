@@ -57,7 +57,7 @@ soft_threshold = Constraints(
 
 @pytest.mark.parametrize(
     ("constraints", "method"),
-    [*((Constraints(l1=2.5), m) for m in METHODS), (soft_threshold, METHODS[1])],
+    [*((Constraints(l1=2.5), m) for m in METHODS), *((soft_threshold, m) for m in METHODS[:2])],
 )
 def test_the_lasso_has_exact_zeros(constraints, method):
     x, y = regression(200, 6)
@@ -107,11 +107,19 @@ REFUSED = {  # the rows of the table in docs/features.md
     ),
     "`weights` with a loader": lambda: fit(data=iter([DATA]), extras=Extras(weights=np.ones(50))),
     "`state` with `per_example` or `chunk_size`": lambda: fit(extras=Extras(state=0.0)),
-    "`project` without a rate or an optimizer": lambda: fit(constraints=Constraints(project=keep)),
-    "`prox` with anything but a plain `learning_rate`": lambda: fit(
+    "`equality` or `inequality` with a rate, an optimizer or a stochastic loss": lambda: fit(
+        constraints=Constraints(equality=keep), learning_rate=0.1
+    ),
+    "`simplex`, `project` or `prox` with a method named by a string": lambda: fit(
+        constraints=Constraints(simplex=True), optimizer="newton"
+    ),
+    "`l1` with `simplex`, `equality` or `inequality`": lambda: fit(
+        constraints=Constraints(l1=1.0, inequality=keep)
+    ),
+    "`prox` with an optimizer, or with mini-batches and no rate": lambda: fit(
         constraints=soft_threshold, optimizer=optax.adam(0.1)
     ),
-    "`project` or `prox` with bounds, `l1` or `positive`": lambda: fit(
+    "`project` or `prox` with any other constraint but `frozen`": lambda: fit(
         constraints=Constraints(project=keep, lower=0), learning_rate=0.1
     ),
     "`positive` with bounds or `l1` on one leaf": lambda: minimize(
@@ -138,7 +146,7 @@ REFUSED = {  # the rows of the table in docs/features.md
 def test_an_unworkable_combination_is_refused(combination):
     with pytest.raises(
         (ValueError, NotImplementedError),
-        match=r"weights|state|pro[jx]|positive|complex|callbacks|resume",
+        match=r"weights|state|pro[jx]|positive|complex|callbacks|resume|equality",
     ):
         REFUSED[combination]()
 
