@@ -153,6 +153,14 @@ def test_many_simplices_with_caps():
     assert_allclose(result.params, [shifted(row, root(row)) for row in target], atol=1e-5)
 
 
+def test_least_squares_on_a_simplex():
+    data, expected = mixture()
+    loss = jaxgd.least_squares(lambda w, x, y: x @ w - y)
+    result = minimize(loss, np.zeros(5), data, constraints=SIMPLEX)
+    assert result.converged
+    assert_allclose(result.params, expected, atol=1e-5)
+
+
 def test_chunks_frozen_leaves_and_a_repeated_constraint():
     x, y = regression(200, 3)
     limits = Constraints(

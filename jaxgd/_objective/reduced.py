@@ -20,7 +20,8 @@ _NEARLY = 0.25  # the Lagrangian corrects for a miss of the tolerance over eps t
 
 
 class ReducedLandscape(Landscape):
-    sample_rows = None  # a sample's Hessian knows nothing of the constraints
+    # Neither a sample of the rows nor differences of its gradient would give its Hessian.
+    sample_rows, has_dear_hessian = None, False
 
     def __init__(self, plain: Landscape, x: Array) -> None:
         super().__init__(plain.loss, plain.limits, plain.like)

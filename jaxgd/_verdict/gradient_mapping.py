@@ -26,6 +26,8 @@ class ProjectedLandscape(Landscape):
     That vanishes exactly where the constrained loss is stationary (Nesterov, 2013).
     """
 
+    has_dear_hessian = False  # differences of the mapping would not be symmetric
+
     def __init__(self, plain: Landscape, x: Array) -> None:
         super().__init__(plain.loss, plain.limits, plain.like)
         xp, self._plain = self.xp, plain
