@@ -88,13 +88,14 @@ def is_on_kink(landscape: Landscape, x: Array, size: Array) -> Scalar:
     return _jumps(landscape, x - move, x + move, size, _UNEXPLAINED_NEARBY)
 
 
-def is_smooth_at(landscape: Landscape, x: Array, free: Array, start: Array) -> Scalar:
+def is_smooth_at(landscape: Landscape, x: Array, start: Array) -> Scalar:
     """Whether the Hessian can tell how a minimum at `x` moves with the problem."""
     if not may_have_kinks(landscape.loss, landscape.like):
         return True
-    if is_piecewise_linear(landscape.loss, landscape.like):
-        return ~free.any()
-    return ~is_on_kink(landscape, x, sizes(landscape, x, landscape.value(x), start))
+    value, gradient = landscape.value_and_gradient(x)
+    if is_piecewise_linear(landscape.loss, landscape.like) and not landscape.limits.couples:
+        return ~landscape.region(x, gradient).free.any()
+    return ~is_on_kink(landscape, x, sizes(landscape, x, value, start))
 
 
 def is_on_level_stretch(landscape: Landscape, x: Array, size: Array) -> Scalar:

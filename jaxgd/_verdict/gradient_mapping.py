@@ -5,6 +5,7 @@ import jax
 from jaxgd._backend import Array, Scalar, into, map_rows
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Limits
+from jaxgd._objective.reduced import ReducedLandscape
 from jaxgd._objective.spectrum import extreme_curvatures
 from jaxgd._staging.cache import compiled
 from jaxgd._trees import Leaves
@@ -12,11 +13,20 @@ from jaxgd._trees import Leaves
 _LANCZOS_STEPS = 12  # the rate needs the largest curvature only to within a factor of two
 
 
+def within_limits(plain: Landscape, x: Array) -> Landscape:
+    """A landscape that has a minimum at `x`, within bounds, if the constrained loss has one."""
+    if plain.limits.couples:
+        return ReducedLandscape(plain, x)
+    return plain if plain.limits.prox is None else ProjectedLandscape(plain, x)
+
+
 class ProjectedLandscape(Landscape):
     """Its gradient is the gradient mapping `(x - prox(x - rate * gradient)) / rate`.
 
     That vanishes exactly where the constrained loss is stationary (Nesterov, 2013).
     """
+
+    has_dear_hessian = False  # differences of the mapping would not be symmetric
 
     def __init__(self, plain: Landscape, x: Array) -> None:
         super().__init__(plain.loss, plain.limits, plain.like)
@@ -31,11 +41,9 @@ class ProjectedLandscape(Landscape):
         return self._plain.value(x)
 
     def value_and_gradient(self, x: Array) -> tuple[Scalar, Array]:
-        _, gradient = self._plain.value_and_gradient(x)
-        moved = x - self._rate * gradient
-        mapped = self.flatten(self.limits.proximal(self.unflatten(moved), self._rate))
-        # Written so that a gradient too small to move `x` is not rounded to zero.
-        return self.value(self.feasible(x)), gradient + (moved - mapped) / self._rate
+        gradient = self.unflatten(self._plain.value_and_gradient(x)[1])
+        mapped = self.limits.mapped_gradient(self.unflatten(x), gradient, self._rate)
+        return self.value(self.feasible(x)), self.flatten(mapped)
 
     def hessian_times(self, x: Array, vectors: Array, scale: Array | None = None) -> Array:
         """At the point given to the constructor; the outer factor makes the product symmetric."""
