@@ -37,6 +37,8 @@ SUITES = {
     ],
     "hard_fits": ["curve_fits", "least_squares_speed", "dear_hessians"],
     "quasi_newton": ["physics_informed", "large_functions", "dear_gradients", "small_functions"],
+    "kinks": ["kinks"],
+    "constrained": ["constrained"],
     "scripts": ["examples"],
     "scaling": ["from_disk", "from_a_loader", "sparse_features", "checkpoints", "growth"],
 }

@@ -109,7 +109,7 @@ def _row(name, numbers, solver):
     return {"solver": name, "fits": len(numbers), **counts, **times, "missed": " ".join(missed)}
 
 
-def suite(scale):
+def constrained(scale):
     with jax.enable_x64(True):
         for problems, numbers in {"tuning": hs.TUNING, "held out": hs.HELD_OUT}.items():
             for name, solver in {"jaxgd": jaxgd_solver, "SciPy SLSQP": slsqp_solver}.items():

@@ -60,7 +60,7 @@ def _tally(solve, fits):
     return row | {"median (s)": statistics.median(seconds)}  # which passes over the compiles
 
 
-def suite(scale):
+def kinks(scale):
     for name, problems in {"tuning": kinked.tuning, "held out": kinked.held_out}.items():
         try:
             fits = problems()[::scale]

@@ -49,6 +49,7 @@ def execute(call: Call, options: RunOptions) -> Result:
     )
     prepared = prepare(call, None if options.resume is None else options.resume._record.clock)
     loader = prepared.sources[0].loader
+    limits = prepared.problem.limits
     notes = Notes(
         sign=call.sign,
         exact=prepared.problem.is_exact,
@@ -56,7 +57,8 @@ def execute(call: Call, options: RunOptions) -> Result:
         own_method=is_own_method(call.optimizer, call.learning_rate),
         plain_descent=call.optimizer is None,
         default_budget=prepared.budget.is_default,
-        needs_rate=prepared.problem.limits.prox is not None,
+        needs_rate=limits.prox_penalty is not None and not prepared.problem.is_exact,
+        constraint_names=limits.relations.names if limits.relations else (),
         can_go_on=loader is None or not loader.one_shot,
         data_names=prepared.sources[0].dataset.names,
     )

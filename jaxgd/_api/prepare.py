@@ -74,11 +74,11 @@ def prepare(call: Call, resumed: Clock | None = None) -> Prepared:
     budget = budget_of(epochs, max_steps, batching, source)
     rate = checked_rate(call.learning_rate, batching.steps)
     optimizer = checked_optimizer(call.optimizer, rate)
-    refuse_unworkable(constraints, optimizer, rate)
 
     partly_seen = source.loader is not None and source.loader.may_go_on
     stochastic = extras.key or extras.step or extras.state is not None or partly_seen
     exact = batching.is_full and not stochastic
+    refuse_unworkable(limits, optimizer, rate, exact)
     model = jax.tree.map(lambda x: x if hasattr(x, "dtype") else _as_array(x), extras.state)
     context = shapes_of(Context(jax.eval_shape(_a_key) if extras.key else None, np.int32(0), model))
     tracer = LossTracer(

@@ -53,7 +53,8 @@ def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
         collections.OrderedDict(arrays),  # as a pytree, a plain dictionary would be sorted
     )
     notes = saved.header["notes"]
-    return Result(record, Notes(**notes | {"data_names": tuple(notes["data_names"])}))
+    names = {key: tuple(value) for key, value in notes.items() if isinstance(value, list)}
+    return Result(record, Notes(**notes | names))
 
 
 def _layout(trained: list[Trained], params: list[np.ndarray], like: Tree) -> Layout:

@@ -19,6 +19,8 @@ from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
 from jaxgd._methods.newton import Newton
 from jaxgd._methods.nonsmooth import Nonsmooth
+from jaxgd._methods.proximal_gradient import ProximalGradient
+from jaxgd._methods.sqp import SQP
 from jaxgd._methods.transformation import Transformation
 from jaxgd._methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxgd._trees import Tree, is_traced
@@ -114,6 +116,18 @@ _METHODS: dict[type, Table] = {
         "truncated/model_error": "method.search.model_error",
         "truncated/scale": "method.search.preconditioner.scale",
         "truncated/inverse": "method.search.preconditioner.inverse",
+        **_EVALUATION,
+    },
+    SQP: {
+        "sqp/radius": "method.search.radius",
+        "sqp/failures": "method.search.failures",
+        **_EVALUATION,
+    },
+    ProximalGradient: {
+        "proximal_gradient/rate": "method.search.rate",
+        "proximal_gradient/age": "method.search.age",
+        "proximal_gradient/failures": "method.search.failures",
+        "proximal_gradient/previous": "method.search.previous",
         **_EVALUATION,
     },
     BFGS: {

@@ -8,6 +8,8 @@ from jaxgd._methods.lbfgs import LBFGS
 from jaxgd._methods.monotone import Monotone
 from jaxgd._methods.newton import Newton
 from jaxgd._methods.nonsmooth import with_kinks
+from jaxgd._methods.proximal_gradient import ProximalGradient
+from jaxgd._methods.sqp import SQP
 from jaxgd._methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxgd._objective.gauss_newton import has_no_pushforward
 from jaxgd._objective.landscape import Landscape
@@ -38,6 +40,10 @@ def choose_method(
     """`is_exact`: each step sees the very loss that is being minimized. `tables` may go by rows."""
     if name is None and not is_exact:
         return AveragedAdam(tuple(sorted(tables)))
+    if limits.couples:
+        return SQP()
+    if limits.prox is not None:
+        return ProximalGradient()
     landscape = Landscape(loss, Limits(), shapes_of(params))
     if name is None:
         return with_kinks(_named(_cheapest(landscape, limits), landscape), loss, params, limits)

@@ -27,7 +27,7 @@ def worth_updating_by_rows(losses: list[Loss], params: Leaves, limits: Limits) -
     """`losses` has the shapes of each batch that a step can see."""
     objective, found = losses[0].objective, frozenset(range(len(params)))
     # A penalty or a projection acts on every row, and a hand-derived gradient has them all.
-    if objective.gradients or limits.l1 is not None or limits.prox is not None:
+    if objective.gradients or limits.l1 is not None or limits.prox is not None or limits.simplex:
         return frozenset()
     for count in (loss.rows.count for loss in losses):
         if objective.chunking.sizes(count) != {count}:

@@ -27,7 +27,7 @@ from jaxgd._staging import lockstep
 from jaxgd._staging.cache import Effort, bound
 from jaxgd._trees import Leaves, is_traced
 from jaxgd._verdict import gradient_sampling, plateaus, tolerances
-from jaxgd._verdict.gradient_mapping import ProjectedLandscape
+from jaxgd._verdict.gradient_mapping import within_limits
 from jaxgd._verdict.line_probes import Surroundings, probe
 from jaxgd._verdict.stationarity import Bar, LocalView, local_view
 
@@ -93,7 +93,7 @@ def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Rep
 
     unjudged = Report(xp.int32(Doubt.SLOPE), xp.int32(0), xp.bool_(False), point)
     with landscape.full_precision():
-        judged = landscape if limits.prox is None else ProjectedLandscape(landscape, x)
+        judged = within_limits(landscape, x)
         first = xp.int32(0), xp.zeros(x.shape, bool), unjudged
         as_smooth = lambda: while_loop(lambda carry: carry[0] < 2, judge, first)[2]
         if limits.prox is None and kinks.may_have_kinks(loss, point):
@@ -107,7 +107,9 @@ def _allowing_for_kinks(
     """On a kink, the gradient and Hessian tell of one side only."""
     xp, size = landscape.xp, kinks.sizes(landscape, x, landscape.value(x), bar.start)
     unconfirmed = Report(xp.int32(Doubt.KINK), xp.int32(0), xp.bool_(False), landscape.like)
-    can_sample = landscape.size <= gradient_sampling.MOST_PARAMETERS
+    can_sample = (
+        landscape.size <= gradient_sampling.MOST_PARAMETERS and not landscape.limits.couples
+    )
 
     def by_sampling(report: Report) -> Report:
         found = gradient_sampling.weigh(landscape, x, size, bar, seeks_lower)
