@@ -216,3 +216,12 @@ def test_bfgs_goes_on_from_an_exhausted_run_when_the_data_change(x64):
         [0, 1, 2],
         atol=1e-7,
     )
+
+
+@pytest.mark.parametrize("name", ["bfgs", "lbfgs"])
+def test_a_run_that_a_rule_stopped_goes_on_as_if_it_had_not(name):
+    fit = lambda **options: jaxgd.minimize(rosenbrock, np.zeros(30), optimizer=name, **options)
+    stopped = fit(stop=jaxgd.stop.target_loss(20))
+    assert stopped.steps > 12
+    whole = fit(max_steps=stopped.steps + 5)
+    np.testing.assert_array_equal(fit(resume=stopped, max_steps=5).params, whole.params)

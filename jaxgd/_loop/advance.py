@@ -107,7 +107,7 @@ def _full_batch(problem: Problem, before: State, end: Scalar) -> tuple[State, Tr
 
     # A rule judged the point before the step, so the run stays there.
     stay = state._replace(params=before.params, method=before.method, clock=before.clock)
-    state = select(fired, stay, state)
+    state = select(fired, stay.with_trend(previous=before.trend.previous), state)
     if problem.method.traits.is_monotone:  # it would not step, so the loss would never show this
         broken |= ~all_finite(step.gradient)
     state = state._replace(clock=select(broken, before.clock, state.clock))

@@ -37,7 +37,8 @@ class LBFGSState(NamedTuple):
 class LBFGS(Monotone):
     def begin(self, landscape: Landscape, x: Array) -> LBFGSState:
         xp, size = landscape.xp, landscape.size
-        pairs = _SHORT_MEMORY if plan.saves_memory(size) else _MEMORY
+        # The host writes a pair in place. A spare row leaves the state before the step whole.
+        pairs = _SHORT_MEMORY if plan.saves_memory(size) else _MEMORY + 1
         zero, memory = xp.int32(0), lambda: xp.zeros((pairs, size), x.dtype)
         inverse = xp.zeros((size, size), x.dtype) if landscape.has_dense_sample else None
         return LBFGSState(zero, zero, zero, memory(), memory(), Preconditioner(x, inverse))
@@ -96,7 +97,7 @@ def _preconditioner(
 def inverse_hessian_times(state: LBFGSState, vector: Array, free: Array | None) -> Array:
     """The two-loop recursion (Nocedal, 1980), over the parameters that are not pinned."""
     xp, memory = namespace(vector), len(state.steps)
-    stored = xp.minimum(state.pairs, memory)
+    stored = xp.minimum(state.pairs, min(memory, _MEMORY))
     keep = lambda vector: vector if free is None else xp.where(free, vector, 0)
 
     def pair(age: Scalar) -> tuple[Array, Array]:
