@@ -14,7 +14,7 @@ from benchmarks.problems import dear, large, mgh, pinns
 from benchmarks.quasi_newton import against_scipy, by_jaxgd, by_scipy
 from jaxgd import Constraints, minimize
 from jaxgd._backend import like_xla
-from jaxgd._methods.bfgs import _refitted, updated_inverse
+from jaxgd._methods.bfgs import _refitted
 from jaxgd._methods.broyden import broyden_update
 from jaxgd._methods.delayed_matrix import DelayedMatrix
 from tests.common import assert_same_run, rosenbrock
@@ -64,8 +64,7 @@ def test_a_cautious_update_is_bfgs_of_an_estimate_that_is_not_too_small(pair):
     enlarged, project = inverse * max(1, s @ y / (y @ inverse @ y)), np.outer(y, s) / (s @ y)
     project = np.eye(len(s)) - project
     textbook = project.T @ enlarged @ project + np.outer(s, s) / (s @ y)
-    for found in (updated(*pair, bold=False), updated_inverse(enlarged, s, y)):
-        assert_allclose(found, textbook, atol=1e-10 * abs(textbook).max())
+    assert_allclose(updated(*pair, bold=False), textbook, atol=1e-10 * abs(textbook).max())
 
 
 @seeded

@@ -80,7 +80,7 @@ class BFGS(Monotone):
         is_worthwhile = promise > _NO_GAIN * landscape.eps * abs(here.value)
         new, moved = cond(
             is_worthwhile & ((failures == 0) | is_due),
-            lambda: line_search(landscape, here, region, state.length * direction, smooth=True),
+            lambda: line_search(landscape, here, region, state.length * direction),
             lambda: (here, xp.bool_(False)),
         )
         step = new.x - x
@@ -181,11 +181,3 @@ def _refitted(inverse: DelayedMatrix, was_free: Array, free: Array, scale: Array
         return inverse.updated(1, term[None], xp.where(free[index], 1, -1)[None])
 
     return fori_loop(0, places[-1], refit, inverse)
-
-
-def updated_inverse(inverse: Array, step: Array, change: Array) -> Array:
-    """The BFGS update (Nocedal and Wright, 2006, 6.17). A pair without curvature is skipped."""
-    xp, image, rho = namespace(inverse), inverse @ change, 1 / (step @ change)
-    half = rho * ((1 + rho * (change @ image)) / 2 * step - image)
-    updated = inverse + xp.outer(half, step) + xp.outer(step, half)
-    return select((rho > 0) & xp.isfinite(half).all(), updated, inverse)

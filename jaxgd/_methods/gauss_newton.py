@@ -28,6 +28,7 @@ _SLOW_FALL = 1e-2  # of the loss, in one step
 _GOOD_MODEL = 0.1  # how far the ratio of falls may be from one: also the rate of convergence
 _SETTLED_FALL = 1e-2  # of the loss; after a good step this small, the same matrix serves again
 _REUSES = 4  # enough for the last digits
+_FASTEST_GROWTH = 16  # of the radius, which may have started from a parameter that is tiny
 _GROWN = 2.1  # times its size; a smaller change of scale would not be taken up
 
 
@@ -72,7 +73,9 @@ class GaussNewton(Monotone):
         first, size = model.first_radius(value, landscape.eps), xp.linalg.norm(x / eigen.scale)
         radius = select(afresh, select(size > 0, xp.minimum(first, size), first), state.radius)
         correct = lambda *trial: _corrected(linear, here, region, model, *trial)
-        trial = trust_region_search(landscape, here, region, model, radius, correct)
+        trial = trust_region_search(
+            landscape, here, region, model, radius, correct, _FASTEST_GROWTH
+        )
 
         fall, is_good = 1 - trial.point.value / value, abs(trial.ratio - 1) <= _GOOD_MODEL
         # In a curved valley the model is off too, but there it promises a large fall.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, row_of, select, with_row
 from jaxgd._data import plan
 from jaxgd._methods.line_search import line_search
-from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.monotone import MOST_FAILURES, Iterate, Retrying
 from jaxgd._methods.units import starting_scale
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
@@ -18,7 +18,6 @@ from jaxgd._trees import pytree
 
 # Pairs. Three to seven do nearly as well as more (Liu and Nocedal), and each is two long vectors.
 _MEMORY, _SHORT_MEMORY = 10, 4
-_MOST_FAILURES = 2  # one with its memory and one afresh
 # Steps. Probing takes up to 50 products, so it must not come sooner; on a sample they are cheap.
 _FIRST_REMEASURE, _FIRST_REMEASURE_ON_SAMPLE = 64, 16
 _FORGET_UNTIL = 4  # steps; this early, a fresh dense model is better without the pairs
@@ -34,7 +33,7 @@ class LBFGSState(NamedTuple):
 
 
 @pytree
-class LBFGS(Monotone):
+class LBFGS(Retrying):
     def begin(self, landscape: Landscape, x: Array) -> LBFGSState:
         xp, size = landscape.xp, landscape.size
         # The host writes a pair in place. A spare row leaves the state before the step whole.
@@ -43,22 +42,15 @@ class LBFGS(Monotone):
         inverse = xp.zeros((size, size), x.dtype) if landscape.has_dense_sample else None
         return LBFGSState(zero, zero, zero, memory(), memory(), Preconditioner(x, inverse))
 
-    def reset(self, state: MonotoneState, moved_to: list[Array] | None) -> MonotoneState:
-        search = state.search._replace(failures=0 * state.search.failures)
-        return super().reset(state._replace(search=search), moved_to)
-
-    def is_exhausted(self, state: MonotoneState) -> Scalar:
-        return state.search.failures >= _MOST_FAILURES
-
     def search(
         self, state: LBFGSState, landscape: Landscape, here: Iterate
     ) -> tuple[Iterate, LBFGSState]:
-        trying = state.failures < _MOST_FAILURES
+        trying = state.failures < MOST_FAILURES
         return cond(trying, lambda: _search(state, landscape, here), lambda: (here, state))
 
 
 def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Iterate, LBFGSState]:
-    xp, x, age = landscape.xp, here.x, state.age
+    x, age = here.x, state.age
     region, dense = landscape.region(x, here.gradient), landscape.has_dense_sample
     # Curvature changes most at first, so it is measured when the age is a power of two.
     first = _FIRST_REMEASURE if landscape.sample_rows is None else _FIRST_REMEASURE_ON_SAMPLE
@@ -70,10 +62,8 @@ def _search(state: LBFGSState, landscape: Landscape, here: Iterate) -> tuple[Ite
 
     boxed = landscape.limits.is_box
     direction = -inverse_hessian_times(state, region.slope, region.free if boxed else None)
-    if boxed:
-        outwards = ((x <= region.lower) & (direction < 0)) | ((x >= region.upper) & (direction > 0))
-        direction = xp.where(outwards, 0, direction)
-    new, moved = line_search(landscape, here, region, direction, smooth=True)
+    direction = region.inwards(x, direction) if boxed else direction
+    new, moved = line_search(landscape, here, region, direction)
 
     slot = pairs % len(state.steps)
     return new, state._replace(

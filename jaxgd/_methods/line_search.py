@@ -13,6 +13,7 @@ _ROUNDING_UNITS = 256  # a smaller change of a sum over many rows may be roundin
 _CANCELLATION = 0.6  # a power of eps: the noise of a loss that solves or integrates something
 _TRIES_IN_ROUNDING = 3  # past these, the gradients are noise too
 _MOST_SHRINK, _MOST_GROWTH = 0.01, 100.0  # how far a model of the line is believed
+_BLIND_SHRINK = 0.05  # where there is no such model
 
 
 class _Bracket(NamedTuple):
@@ -24,47 +25,40 @@ class _Bracket(NamedTuple):
 
 
 def line_search(
-    landscape: Landscape, here: Iterate, region: Region, direction: Array, smooth: bool = False
+    landscape: Landscape, here: Iterate, region: Region, direction: Array
 ) -> tuple[Iterate, Scalar]:
-    """A point that meets the conditions, else the best found; and whether that is any lower.
-
-    A `smooth` search spares evaluations: it interpolates the slopes, and soon gives up in rounding.
-    """
+    """A point that meets the conditions, else the best found; and whether that is any lower."""
     xp, (x, value, gradient) = landscape.xp, here
 
     def attempt(bracket: _Bracket) -> _Bracket:
         length = bracket.length
         point, clipped = x + length * direction, False
         if landscape.limits.is_box:
-            aim, point = point, xp.clip(point, region.lower, region.upper)
-            clipped = (point != aim).any()
+            unclipped, point = point, xp.clip(point, region.lower, region.upper)
+            clipped = (point != unclipped).any()
         new, step = Iterate(point, *landscape.value_and_gradient(point)), point - x
         before = step @ region.slope
         after = before + step @ (new.gradient - gradient)
         # Where rounding hides the change in the loss, the gradients still show it (Hager and
         # Zhang, 2005).
         hidden = abs(new.value - value) <= _ROUNDING_UNITS * landscape.eps * abs(value)
-        if smooth:
-            noise = landscape.eps**_CANCELLATION * abs(value)
-            is_flatter = abs(after) <= -_CURVATURE * before
-            hidden |= is_flatter & (xp.maximum(abs(new.value - value), -before) <= noise)
+        noise = landscape.eps**_CANCELLATION * abs(value)
+        is_flatter = abs(after) <= -_CURVATURE * before
+        hidden |= is_flatter & (xp.maximum(abs(new.value - value), -before) <= noise)
         rise = select(hidden, (before + after) / 2, new.value - value)
         lower = (before < 0) & (rise <= _DECREASE * before) & xp.isfinite(rise + after)
         done = (lower & ((after >= _CURVATURE * before) | clipped)) | ~step.any()
 
         too_short = select(lower, length, bracket.too_short)
         too_long = select(lower, bracket.too_long, length)
-        vertex = -before / (2 * (rise - before))  # of the parabola through what is known
-        shorter = length * xp.minimum(xp.fmax(vertex, 0.05), 0.5)
-        longer = select(xp.isinf(too_long), 4 * length, (too_short + too_long) / 2)
-        if smooth:
-            aim = _lowest_along(before, after, rise)
-            shorter = select(aim > 0, length * xp.clip(aim, _MOST_SHRINK, 0.5), shorter)
-            further = length * xp.fmin(xp.fmax(aim, 4), _MOST_GROWTH)
-            between = xp.sqrt(too_short) * xp.sqrt(too_long)
-            longer = select(xp.isinf(too_long), further, between)
-            is_lost = hidden & (abs(before) <= landscape.eps * abs(value)) & xp.isfinite(too_long)
-            done |= is_lost & (bracket.tries + 1 >= _TRIES_IN_ROUNDING)
+        aim = _lowest_along(before, after, rise)
+        vertex = -before / (2 * (rise - before))  # of the parabola through the loss alone
+        share = select(aim > 0, xp.maximum(aim, _MOST_SHRINK), xp.fmax(vertex, _BLIND_SHRINK))
+        shorter = length * xp.minimum(share, 0.5)
+        further = length * xp.fmin(xp.fmax(aim, 4), _MOST_GROWTH)
+        longer = select(xp.isinf(too_long), further, xp.sqrt(too_short) * xp.sqrt(too_long))
+        is_lost = hidden & (abs(before) <= landscape.eps * abs(value)) & xp.isfinite(too_long)
+        done |= is_lost & (bracket.tries + 1 >= _TRIES_IN_ROUNDING)
         return _Bracket(
             select(done, _TRIES, bracket.tries + 1),
             select(too_short > 0, longer, shorter),

@@ -12,6 +12,8 @@ from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
 from jaxgd._trees import Leaves, Tree, cast_like
 
+MOST_FAILURES = 2  # one with what a search has learned, and one afresh
+
 
 class Iterate(NamedTuple):
     x: Array
@@ -65,3 +67,14 @@ class Monotone(Method):
             landscape.unflatten(gradient),
             landscape.unflatten(new.x - x),
         )
+
+
+class Retrying(Monotone):
+    """Its search counts its `failures`: steps in a row that did not move."""
+
+    def reset(self, state: MonotoneState, moved_to: Leaves | None) -> MonotoneState:
+        search = state.search._replace(failures=0 * state.search.failures)
+        return super().reset(state._replace(search=search), moved_to)
+
+    def is_exhausted(self, state: MonotoneState) -> Scalar:
+        return state.search.failures >= MOST_FAILURES

@@ -8,7 +8,7 @@ is taken again without it.
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, select, while_loop
-from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.monotone import Iterate, Retrying
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
@@ -17,7 +17,6 @@ from jaxgd._trees import Leaves, pytree
 _TRIES = 60  # each at least halves the rate
 _GROWTH = 1.25  # of the rate at each step, so that it follows a curvature that fades
 _ROUNDING_UNITS = 64  # a smaller rise of the loss may be rounding
-_MOST_FAILURES = 2  # one with its rate and one afresh
 
 
 class ProximalGradientState(NamedTuple):
@@ -36,7 +35,7 @@ class _Trial(NamedTuple):
 
 
 @pytree
-class ProximalGradient(Monotone):
+class ProximalGradient(Retrying):
     def start(self, params: Leaves, loss: Loss, limits: Limits) -> Leaves:
         """Projecting again would move a feasible point by rounding, and alter a resumed run."""
         landscape = Landscape(loss, limits, params)
@@ -48,13 +47,6 @@ class ProximalGradient(Monotone):
     def begin(self, landscape: Landscape, x: Array) -> ProximalGradientState:
         xp = landscape.xp
         return ProximalGradientState(xp.zeros((), x.dtype), xp.int32(0), xp.int32(0), x)
-
-    def reset(self, state: MonotoneState, moved_to: Leaves | None) -> MonotoneState:
-        search = state.search._replace(failures=0 * state.search.failures)
-        return super().reset(state._replace(search=search), moved_to)
-
-    def is_exhausted(self, state: MonotoneState) -> Scalar:
-        return state.search.failures >= _MOST_FAILURES
 
     def search(
         self, state: ProximalGradientState, landscape: Landscape, here: Iterate

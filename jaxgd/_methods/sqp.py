@@ -8,9 +8,10 @@ no merit function, and is never evaluated outside the constraints once they have
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, select, while_loop
-from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.monotone import MOST_FAILURES, Iterate, Retrying
 from jaxgd._methods.quadratic_program import lowering_move
 from jaxgd._methods.restoration import feasible_start, restored
+from jaxgd._methods.trust_region import ACCEPT, GROW, KEEP
 from jaxgd._objective.feasible_set import FeasibleSet, Linearised
 from jaxgd._objective.lagrangian import Lagrangian
 from jaxgd._objective.landscape import Landscape
@@ -19,10 +20,8 @@ from jaxgd._objective.loss import Loss
 from jaxgd._trees import Leaves, pytree
 
 _TRIES = 30  # each quarters the radius
-_ACCEPT, _KEEP, _GROW = 0.1, 0.25, 0.75  # ratios of actual to predicted fall
 _RESTORING_STEPS = 12  # a trial that needs more has gone too far for the linearisation
 _ROUNDING_UNITS = 64  # a smaller change of the loss, beside its terms, is judged by the gradients
-_MOST_FAILURES = 2  # one with its radius and one afresh
 
 
 class SQPState(NamedTuple):
@@ -39,7 +38,7 @@ class _Trial(NamedTuple):
 
 
 @pytree
-class SQP(Monotone):
+class SQP(Retrying):
     def start(self, params: Leaves, loss: Loss, limits: Limits) -> Leaves:
         if limits.relations is None:
             return params
@@ -51,20 +50,13 @@ class SQP(Monotone):
     def begin(self, landscape: Landscape, x: Array) -> SQPState:
         return SQPState(landscape.xp.zeros((), x.dtype), landscape.xp.int32(0))
 
-    def reset(self, state: MonotoneState, moved_to: Leaves | None) -> MonotoneState:
-        search = state.search._replace(failures=0 * state.search.failures)
-        return super().reset(state._replace(search=search), moved_to)
-
-    def is_exhausted(self, state: MonotoneState) -> Scalar:
-        return state.search.failures >= _MOST_FAILURES
-
     def search(
         self, state: SQPState, landscape: Landscape, here: Iterate
     ) -> tuple[Iterate, SQPState]:
         within = FeasibleSet(landscape)
         linearised = within.at(here.x)
-        can_step = (state.failures < _MOST_FAILURES) & within.is_met(linearised)
-        stay = lambda: (here, state._replace(failures=0 * state.failures + _MOST_FAILURES))
+        can_step = (state.failures < MOST_FAILURES) & within.is_met(linearised)
+        stay = lambda: (here, state._replace(failures=0 * state.failures + MOST_FAILURES))
         return cond(can_step, lambda: _search(state, within, linearised, here), stay)
 
 
@@ -91,9 +83,9 @@ def _search(
         fall = value - new.value + lagrangian.multipliers @ xp.where(lagrangian.active, left, 0)
         ratio = select(abs(fall) <= rounding, by_gradients, fall) / -change
         usable = is_feasible & (change < 0) & xp.isfinite(new.value + new.gradient.sum())
-        accepted = usable & (ratio > _ACCEPT)
-        radius = select(ratio > _GROW, xp.maximum(trial.radius, 3 * length), trial.radius)
-        radius = select(accepted & (ratio > _KEEP), radius, length / 4)
+        accepted = usable & (ratio > ACCEPT)
+        radius = select(ratio > GROW, xp.maximum(trial.radius, 3 * length), trial.radius)
+        radius = select(accepted & (ratio > KEEP), radius, length / 4)
         tries = select((aim == x).all() | ~(length > 0), _TRIES, trial.tries + 1)
         return _Trial(tries, radius, is_feasible | ~trial.keeps_face, new, accepted)
 

@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, select
 from jaxgd._methods.line_search import line_search
-from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.monotone import MOST_FAILURES, Iterate, Retrying
+from jaxgd._methods.trust_region import GROW, KEEP
 from jaxgd._objective.conjugate_gradients import conjugate_gradients
 from jaxgd._objective.gauss_newton import GaussNewtonLandscape
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.preconditioner import Preconditioner, precondition
 from jaxgd._trees import pytree
 
-_MOST_FAILURES = 2  # one as it stands and one afresh
 _ROUGHEST, _FINEST = 0.1, 1e-4  # relative residuals of a solve
 _FIRST_DAMPING = 1e-4  # beside curvatures near one
-_GOOD, _POOR = 0.75, 0.25  # ratios of actual to predicted fall
 _FIRST_REMEASURE = 4  # steps; probing takes 28 products, as many as a few steps
 
 
@@ -32,23 +31,16 @@ class TruncatedState(NamedTuple):
 
 
 @pytree
-class TruncatedGaussNewton(Monotone):
+class TruncatedGaussNewton(Retrying):
     def begin(self, landscape: Landscape, x: Array) -> TruncatedState:
         xp, size, zero = landscape.xp, landscape.size, landscape.xp.zeros((), x.dtype)
         inverse = xp.zeros((size, size), x.dtype) if landscape.has_dense_sample else None
         return TruncatedState(xp.int32(0), xp.int32(0), zero, zero, Preconditioner(x, inverse))
 
-    def reset(self, state: MonotoneState, moved_to: list[Array] | None) -> MonotoneState:
-        search = state.search._replace(failures=0 * state.search.failures)
-        return super().reset(state._replace(search=search), moved_to)
-
-    def is_exhausted(self, state: MonotoneState) -> Scalar:
-        return state.search.failures >= _MOST_FAILURES
-
     def search(
         self, state: TruncatedState, landscape: Landscape, here: Iterate
     ) -> tuple[Iterate, TruncatedState]:
-        trying = state.failures < _MOST_FAILURES
+        trying = state.failures < MOST_FAILURES
         return cond(trying, lambda: _search(state, landscape, here), lambda: (here, state))
 
 
@@ -72,14 +64,12 @@ def _search(
     times = lambda vector: scale * linear.hessian_times(x, scale * vector) + damping * vector
     within = lambda vector: xp.where(region.free, preconditioner.solve_scaled(vector), 0)
     solve = conjugate_gradients(times, within, slope, is_done, keeps_solution=True)
-    direction = -scale * solve.solution
-    outwards = ((x <= region.lower) & (direction < 0)) | ((x >= region.upper) & (direction > 0))
-    new, moved = line_search(landscape, here, region, xp.where(outwards, 0, direction))
+    new, moved = line_search(landscape, here, region, region.inwards(x, -scale * solve.solution))
 
     predicted = solve.gain + damping * (solve.solution @ solve.solution) / 2
     is_hidden = predicted <= landscape.eps**0.75 * value  # by the loss's rounding
     ratio = select(is_hidden, xp.ones_like(value), (value - new.value) / predicted)
-    damping = select(ratio > _GOOD, damping / 10, select(ratio < _POOR, 4 * damping, damping))
+    damping = select(ratio > GROW, damping / 10, select(ratio < KEEP, 4 * damping, damping))
     return new, TruncatedState(
         age=select(moved, age + 1, 0),
         failures=select(moved, 0, state.failures + 1),

@@ -15,9 +15,8 @@ from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 
 _TRIES = 50  # each quarters the radius, so these span thirty decades
-_ACCEPT, _KEEP, _GROW = 0.1, 0.25, 0.75  # ratios of actual to predicted fall
-# A model's error grows with the step, so one that was all but exact is trusted much further.
-_AIMED_ERROR, _FASTEST_GROWTH = 0.05, 16
+ACCEPT, KEEP, GROW = 0.1, 0.25, 0.75  # ratios of actual to predicted fall
+_AIMED_ERROR = 0.05  # of the ratio; it grows with the step, so a better model is trusted further
 _SECULAR_STEPS = 6  # Newton steps on the damping; the radius needs no more than a few digits
 _SADDLE = 1e3  # times a curvature's rounding error: negative beyond doubt
 # A relative change of the loss is taken for rounding if it is within so many units of that; or,
@@ -56,7 +55,7 @@ class Trial(NamedTuple):
 
     @property
     def accepted(self) -> Scalar:
-        return self.ratio > _ACCEPT
+        return self.ratio > ACCEPT
 
 
 # (trial point, its moves along the axes, their damping, a value that would be good) -> a better one
@@ -70,6 +69,7 @@ def trust_region_search(
     model: Quadratic,
     radius: Scalar,
     correct: Correction = lambda point, *_: point,
+    fastest_growth: float = 2,
 ) -> Trial:
     """If no trial is accepted, the result is `here` with a radius of zero."""
     xp, eps, (x, value, gradient) = landscape.xp, landscape.eps, here
@@ -84,18 +84,18 @@ def trust_region_search(
             moves = xp.where((point == aim).all(), moves, taken)
         predicted = -moves @ (slopes + curvatures * moves / 2)
         new = Iterate(point, *landscape.value_and_gradient(point))
-        good = value - _KEEP * predicted + _ROUNDING_UNITS * eps * abs(value)
+        good = value - KEEP * predicted + _ROUNDING_UNITS * eps * abs(value)
         new = correct(new, moves, damping, good)
         # Where rounding hides the change in the loss, the gradients still show it.
         by_gradients = (x - new.x) @ (region.slope + (new.gradient - gradient) / 2)
-        as_predicted = abs(by_gradients - predicted) <= _ACCEPT * predicted
+        as_predicted = abs(by_gradients - predicted) <= ACCEPT * predicted
         noise = select(as_predicted, _CANCELLATION, _ROUNDING_UNITS * eps) * abs(value)
         fall = select(abs(new.value - value) <= noise, by_gradients, value - new.value)
         usable = (predicted > 0) & xp.isfinite(new.value) & xp.isfinite(new.gradient).all()
         ratio = select(usable, fall / predicted, zero)
-        growth = xp.clip(_AIMED_ERROR / abs(1 - ratio), 2, _FASTEST_GROWTH)
-        radius = select(ratio > _GROW, xp.maximum(trial.radius, growth * length), trial.radius)
-        radius = select(ratio > _KEEP, radius, length / 4)
+        growth = xp.clip(_AIMED_ERROR / abs(1 - ratio), 2, fastest_growth)
+        radius = select(ratio > GROW, xp.maximum(trial.radius, growth * length), trial.radius)
+        radius = select(ratio > KEEP, radius, length / 4)
         return Trial(select((point == x).all(), _TRIES, trial.tries + 1), radius, new, ratio)
 
     zero = xp.zeros((), x.dtype)

@@ -25,6 +25,11 @@ class Region(NamedTuple):
     lower: Array
     upper: Array
 
+    def inwards(self, x: Array, direction: Array) -> Array:
+        """Without the parts that would leave the box at once."""
+        leaves = ((x <= self.lower) & (direction < 0)) | ((x >= self.upper) & (direction > 0))
+        return namespace(direction).where(leaves, 0, direction)
+
 
 def region(x: Array, gradient: Array, lower: Array, upper: Array, l1: Array | float) -> Region:
     xp = namespace(x, gradient)
