@@ -21,6 +21,7 @@ from jaxgd._trees import Leaves, Tree, pytree
 
 _MOST_PARAMETERS = 1024  # past this, a walk's moves are too many and too dear
 _FIRST_LOOK = 8  # steps, and then at each doubling; most smooth fits have ended by then
+_FIRST_DEAR_LOOK = 64  # the same for BFGS, which gets far along kinks by itself
 _FIRST_STRIDE = 2**-4  # sizes
 _FINEST = 1e-13  # sizes; a little past what the verdict asks for
 _MOVES_PER_PARAMETER = 4  # in a step; a line takes about two
@@ -63,7 +64,9 @@ class Nonsmooth(Monotone):
         def smoothly(now: tuple[Iterate, NonsmoothState]) -> tuple[Iterate, NonsmoothState]:
             new, smooth = self.smooth.search(state.smooth, landscape, here)
             age = state.age + 1
-            due = ((age >= _FIRST_LOOK) & (age & (age - 1) == 0)) | (new.x == here.x).all()
+            first = _FIRST_DEAR_LOOK if landscape.has_dear_hessian else _FIRST_LOOK
+            is_stuck = self.smooth.is_exhausted(MonotoneState(smooth, *new[1:], True))
+            due = ((age >= first) & (age & (age - 1) == 0)) | is_stuck
             is_barred = lockstep.when(due, lambda _: _is_barred(landscape, new), due & False)
             return new, state._replace(smooth=smooth, age=age, is_walking=is_barred)
 

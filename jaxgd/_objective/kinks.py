@@ -88,6 +88,20 @@ def is_on_kink(landscape: Landscape, x: Array, size: Array) -> Scalar:
     return _jumps(landscape, x - move, x + move, size, _UNEXPLAINED_NEARBY)
 
 
+def is_clearly_smooth(landscape: Landscape, x: Array, start: Array) -> Scalar:
+    """A test by three gradients and no Hessian: along a short chord they change evenly."""
+    xp, draw = landscape.xp, random_vector(0, x)
+    size = xp.maximum(xp.abs(x), xp.abs(start))
+    size = xp.where(size > 0, size, 1)
+    move = shortest_chord(landscape.eps) * size * (draw + xp.sign(draw))
+    # The middle one is off the point itself, where a kink's gradient may be the mean of its sides.
+    points = x[None] + xp.asarray([-1, 0.5, 2], x.dtype)[:, None] * move[None]
+    slope_at = lambda point: size * landscape.value_and_gradient(landscape.feasible(point))[1]
+    first, middle, last = map_rows(slope_at, points)
+    uneven = xp.abs(first + last - 2 * middle).max()
+    return uneven < _UNEXPLAINED_NEARBY * xp.abs(last - first).max()
+
+
 def is_smooth_at(landscape: Landscape, x: Array, start: Array) -> Scalar:
     """Whether the Hessian can tell how a minimum at `x` moves with the problem."""
     if not may_have_kinks(landscape.loss, landscape.like):

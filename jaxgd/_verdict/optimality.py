@@ -96,9 +96,13 @@ def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Rep
         judged = within_limits(landscape, x)
         first = xp.int32(0), xp.zeros(x.shape, bool), unjudged
         as_smooth = lambda: while_loop(lambda carry: carry[0] < 2, judge, first)[2]
-        if limits.prox is None and kinks.may_have_kinks(loss, point):
-            return _allowing_for_kinks(landscape, x, bar, standard.seeks_lower, as_smooth)
-        return as_smooth()
+        if limits.prox is not None or not kinks.may_have_kinks(loss, point):
+            return as_smooth()
+        # A short cut for the host. Traced, it would compile the smooth verdict twice.
+        is_dear = xp is np and landscape.has_dear_hessian
+        if is_dear and kinks.is_clearly_smooth(landscape, x, bar.start):
+            return as_smooth()
+        return _allowing_for_kinks(landscape, x, bar, standard.seeks_lower, as_smooth)
 
 
 def _allowing_for_kinks(
