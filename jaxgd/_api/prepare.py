@@ -156,7 +156,7 @@ def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) ->
 
 
 def notes_of(call: Call, prepared: Prepared) -> Notes:
-    loader = prepared.sources[0].loader
+    loader, limits = prepared.sources[0].loader, prepared.problem.limits
     return Notes(
         sign=call.sign,
         exact=prepared.problem.is_exact,
@@ -164,9 +164,10 @@ def notes_of(call: Call, prepared: Prepared) -> Notes:
         own_method=is_own_method(call.optimizer, call.learning_rate),
         plain_descent=call.optimizer is None,
         default_budget=prepared.budget.is_default,
-        needs_rate=prepared.problem.limits.prox is not None,
+        needs_rate=limits.prox_penalty is not None and not prepared.problem.is_exact,
         can_go_on=loader is None or not loader.one_shot,
         data_names=prepared.sources[0].dataset.names,
+        constraint_names=limits.relations.names if limits.relations else (),
     )
 
 

@@ -25,7 +25,14 @@ from jaxgd._trees import Tree
 
 # The programs that `_objective` makes of a loss. One left out would be right, but slow.
 _OF_THE_LOSS = frozenset(
-    ("value", "gradient", "hessian_products", "gauss_newton_products", "_pulled_back")
+    (
+        "value",
+        "gradient",
+        "hessian_products",
+        "gauss_newton_products",
+        "_pulled_back",
+        "values_and_jacobian",
+    )
 )
 _STRAGGLERS = 1 / 4  # of a group; they join those of the others, and share Python's overhead
 
