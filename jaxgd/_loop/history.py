@@ -38,7 +38,8 @@ def for_runs(entry: Tree, epochs: int, runs: int) -> Tree:
     capacity = capacity_for(entry, max(epochs, 2 * _FEWEST_IN_SWEEP))
     if capacity > share + 2:
         capacity = 2 ** share.bit_length() // 2 - 1  # which `enlarged` will leave alone
-    zeros = lambda leaf: np.zeros((runs, capacity + 1, *leaf.shape), leaf.dtype)
+    # Stored epoch by epoch, so that memory for epochs that no run reaches is never touched.
+    zeros = lambda leaf: np.zeros((capacity + 1, runs, *leaf.shape), leaf.dtype).swapaxes(0, 1)
     return jax.tree.map(zeros, entry)
 
 

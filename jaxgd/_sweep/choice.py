@@ -17,7 +17,7 @@ _WORKING_BYTES = 2**30  # of all the groups in hand
 _ON_HOST_AT_MOST = 24  # parameters; NumPy is too slow at the matrices of more
 # Operations in one value of a whole group's losses. With more, Python's overhead is long since
 # hidden, and a larger group only makes the runs end in larger bursts.
-_HOST_GROUP_FLOPS, _LARGEST_ON_HOST = 2**25, 2**14
+_HOST_GROUP_FLOPS, _LARGEST_ON_HOST = 2**25, 2**15
 _LARGEST_COMPILED = 128  # on a CPU, where a run that outlasts the others costs a whole group
 
 

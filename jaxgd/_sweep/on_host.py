@@ -36,6 +36,8 @@ _OF_THE_LOSS = frozenset(
 )
 _STRAGGLERS = 1 / 4  # of a group; they join those of the others, and share Python's overhead
 
+_SMALLEST_SHARE = 8  # a group is at least the largest over this, if there are runs enough
+
 
 @dataclasses.dataclass
 class GroupsOnHost(Groups):
@@ -51,6 +53,12 @@ class GroupsOnHost(Groups):
                 function, _OF_THE_LOSS, self.family.problem, *args
             )
         return self._programs[function]
+
+    def split(self, runs: np.ndarray) -> list[np.ndarray]:
+        """Evenly among the threads, unless that leaves each little but Python's overhead."""
+        groups = self.threads * -(-len(runs) // (self.threads * self.size))
+        groups = min(groups, -(-len(runs) // max(1, self.size // _SMALLEST_SHARE)))
+        return np.array_split(runs, groups) if groups else []
 
     def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:
         groups = self.split(runs)

@@ -15,8 +15,8 @@ from jaxgd._sweep.pool import Pool
 _FIRST_LOOK = 8  # steps; it takes three looks to give up
 _GROWTH = 1.01  # of one parameter's size, over each of the last two doublings
 # The last doubling's gain, times the rows, over the loss. For least squares that is the change in
-# chi-squared, and one this small is a move of a tenth of a standard error.
-_NEGLIGIBLE_GAIN = 0.01
+# chi-squared, and one this small is a move of under a fifth of a standard error.
+_NEGLIGIBLE_GAIN = 0.03
 
 
 def most_steps(parameters: int) -> int:
