@@ -1,5 +1,6 @@
 """A sweep over data sets, against least squares in NumPy and SciPy and against each run alone."""
 
+import importlib
 import signal
 import threading
 
@@ -215,3 +216,13 @@ def test_a_sweep_inside_jit():
 def test_refusals(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(squared, START, **options)
+
+
+@pytest.mark.slow
+def test_the_bootstrap_example_agrees_with_scipy():
+    example = importlib.import_module("examples.research.bootstrap")
+    runs = example.bootstrap()[1]
+    power = lambda p, income, food: p[0] * (income / 1000) ** p[1] - food
+    expected = [leastsq(power, [500, 1], data)[0] for data in zip(*example.resamples())]
+    assert runs.converged.all()
+    assert_allclose(np.transpose(list(runs.params.values())), expected, rtol=2e-4)
