@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxgd._staging import primitives
+from jaxgd._staging.cache import Effort
 from jaxgd._staging.per_run import PerRun, of_runs
 from jaxgd._staging.primitives import shape
 from jaxgd._staging.threads import compiling
@@ -46,7 +47,8 @@ class InBlocks:
         carried = [aval for aval, kind in zip(self._inputs, kinds) if kind is Kind.HOST]
         elements = sum(aval.size for aval in carried + self._outputs)
         self._capacity = max(self._block, _power_of_two(_CALL_ELEMENTS / max(elements, 1)))
-        self._program = jax.jit(self._on_blocks)
+        # LLVM's further passes take a quarter of the compile, and gain nothing here.
+        self._program = jax.jit(self._on_blocks, compiler_options=dict(Effort.LIGHT.value))
         self._compiling: threading.Thread | None = None
 
     def compile_ahead(self, operands: Sequence[Any]) -> None:
