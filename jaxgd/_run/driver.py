@@ -37,7 +37,12 @@ def is_unfinished(state: State, end: Scalar) -> Scalar:
 
 def run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outcome]:
     """A run with no hooks and no pauses, which is all that `jit` and `vmap` allow."""
+    # How long a search takes varies widely, and a CPU gains little from many at once.
+    is_uneven = problem.method.traits.is_monotone and problem.on_all_rows.platform == "cpu"
+    return (_run_in_groups if is_uneven else _run_whole)(problem, state, end)
 
+
+def _run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outcome]:
     def segment(now: State) -> State:
         # The origin stays out of the carry, so that a seed shared by all runs remains so.
         now = advance(problem, now._replace(origin=state.origin), end, end, donate=False)
@@ -45,6 +50,9 @@ def run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outco
 
     last = while_loop(lambda now: is_unfinished(now, end), segment, state.without_origin())
     return finish(problem, last._replace(origin=state.origin))
+
+
+_run_in_groups = lockstep.in_small_groups(_run_whole)
 
 
 @dataclasses.dataclass

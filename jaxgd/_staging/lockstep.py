@@ -10,11 +10,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 
 from jaxgd._backend import Scalar, cond, select
 
 T = TypeVar("T")
+
+_GROUP = 16  # runs; with fewer, launching kernels takes longer than running them
 
 
 def least(value: Scalar) -> Scalar:
@@ -56,3 +59,31 @@ def when(condition: Scalar, change: Callable[[T], T], value: T) -> T:
     return cond(
         any_run(condition), lambda: if_active(condition, change(value), value), lambda: value
     )
+
+
+def in_small_groups(function: Callable[..., T]) -> Callable[..., T]:
+    """Under `vmap` it takes a few runs at a time, so one that goes on for long holds up few."""
+    grouped = custom_vmap(function)
+
+    @grouped.def_vmap
+    def one_after_another(size: int, batched: Any, *args: Any) -> tuple[T, Any]:
+        leaves, structure = jax.tree.flatten(args)
+        varies = jax.tree.leaves(batched)
+        on_runs = jax.vmap(
+            lambda *leaves: function(*jax.tree.unflatten(structure, leaves)),
+            [0 if it_varies else None for it_varies in varies],
+            axis_size=size if size <= 2 * _GROUP else _GROUP,
+        )
+
+        def on_group(runs: jax.Array) -> T:
+            return on_runs(*(x[runs] if it_varies else x for x, it_varies in zip(leaves, varies)))
+
+        if size <= 2 * _GROUP:
+            results = on_runs(*leaves)
+        else:  # the last group is filled with copies of the last run
+            places = np.minimum(np.arange(size + -size % _GROUP), size - 1).reshape(-1, _GROUP)
+            results = jax.lax.map(on_group, places)
+            results = jax.tree.map(lambda x: x.reshape(places.size, *x.shape[2:])[:size], results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return grouped
