@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxgd._backend import like_xla
+from jaxgd._backend import is_key, like_xla
 from jaxgd._staging import primitives
 from jaxgd._staging.blocks import InBlocks, Kind
 from jaxgd._staging.cache import RecentlyUsed
@@ -26,6 +26,10 @@ from jaxgd._trees import Leaves, Tree, shape_of
 
 _plans: RecentlyUsed[tuple["_Plan", Tree]] = RecentlyUsed(32)
 _programs: RecentlyUsed[InBlocks] = RecentlyUsed(128)
+
+
+class NotInNumPy(NotImplementedError):
+    """A PRNG key would have to be held on the host."""
 
 
 class Interpreted:
@@ -142,6 +146,8 @@ class _Plan:
 
     def _add(self, jaxpr: Jaxpr, eqn: JaxprEqn, inputs: list[int]) -> Sequence[int]:
         name, params = primitives.operation(eqn)
+        if any(is_key(var.aval) for var in eqn.outvars):
+            raise NotInNumPy(name)
         if name == "jit" and params["name"] in self._compiled:
             return self._add_compiled(params["jaxpr"], params["jaxpr"], inputs)
         if name == "custom_vmap_call":  # what `lockstep` does for one run
@@ -225,8 +231,10 @@ class _Plan:
         return self._known[key][0]
 
     def _on_host(self, at: int) -> int:
-        if self._stored[at] is None:
+        if (stored := self._stored[at]) is None:
             return at
+        if is_key(getattr(stored, "table", stored)):
+            raise NotInNumPy("an argument")
         if at not in self._known:
             self._known[at] = self._step(_fetched, [at], 1, False)
         return self._known[at][0]

@@ -19,6 +19,8 @@ _ON_HOST_AT_MOST = 24  # parameters; NumPy is too slow at the matrices of more
 # hidden, and a larger group only makes the runs end in larger bursts.
 _HOST_GROUP_FLOPS, _LARGEST_ON_HOST = 2**25, 2**15
 _LARGEST_COMPILED = 128  # on a CPU, where a run that outlasts the others costs a whole group
+# Runs, and parameters. Past this, reviews in NumPy would take longer than compiling them.
+_REVIEWED_ON_HOST_AT_MOST = 256
 
 
 def choose_groups(family: Family, pool: Pool, placement: Placement, most: int | None) -> Groups:
@@ -44,8 +46,9 @@ def choose_groups(family: Family, pool: Pool, placement: Placement, most: int | 
     largest = min(largest, _LARGEST_COMPILED) if is_plain_cpu else largest
     groups = threads * -(-count // (threads * largest))
     devices = 1 if placement.mesh is None else placement.mesh.size
-    size = -(-count // (groups * devices)) * devices
-    return CompiledGroups(family, pool, placement, size, threads)
+    lanes = -(-count // (groups * devices)) * devices
+    reviews_on_host = is_plain_cpu and max(size, count) <= _REVIEWED_ON_HOST_AT_MOST
+    return CompiledGroups(family, pool, placement, lanes, threads, reviews_on_host)
 
 
 def _cores() -> int:

@@ -4,6 +4,7 @@ A group stays on its device from segment to segment. Once half its runs have end
 the survivors of other groups.
 """
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
@@ -19,12 +20,16 @@ from jaxgd._loop.state import State
 from jaxgd._run.driver import next_length
 from jaxgd._run.review import review
 from jaxgd._staging.cache import bound
+from jaxgd._staging.interpreter import NotInNumPy
 from jaxgd._staging.per_run import PerRun, map_marked, marked, vectorized
 from jaxgd._sweep.groups import Groups
 from jaxgd._trees import Tree
 
 
+@dataclasses.dataclass
 class CompiledGroups(Groups):
+    reviews_on_host: bool  # which spares the verdict's long compile
+
     def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
         return bound(vectorized(function), *self._loaded((self.family.problem, *args), runs))()
 
@@ -36,12 +41,12 @@ class CompiledGroups(Groups):
     def work(self, runs: np.ndarray, share_left: float, stop: threading.Event) -> None:
         until_left = int(share_left * len(runs))
         pool, (problem, start, end, *_) = self.pool, self.family
-        state = pool.states.marked._replace(history=marked(pool.history))
-        problem, seed, state = self._loaded((problem, start.seed, state), runs)
-        state, length = map_marked(lambda leaf: leaf.table, state), 1
+        problem, seed = self._loaded((problem, start.seed), runs)
+        state = self._stacked(pool.states.marked._replace(history=marked(pool.history)), runs)
+        length = 1
         while pool.is_unfinished(runs, end).sum() > until_left and not stop.is_set():
             if pool.awaits_review(runs).any():
-                reviewed = bound(vectorized(review), problem)(marked(state._replace(history={})))
+                reviewed = self._reviewed(problem, state._replace(history={}), runs)
                 state = reviewed._replace(history=state.history)
                 pool.note(runs, state)
                 continue
@@ -55,6 +60,23 @@ class CompiledGroups(Groups):
         for whole, part in zip(*map(jax.tree.leaves, (pool.history, state.history))):
             whole[runs] = np.asarray(part)[: len(runs)]
         pool.write(runs, state._replace(history={}))
+
+    def _reviewed(self, problem: Problem, state: State, runs: np.ndarray) -> State:
+        pool = self.pool
+        if self.reviews_on_host:
+            try:
+                in_numpy = self.interpreted(review, pool.states.marked)
+            except NotInNumPy:
+                self.reviews_on_host = False
+            else:
+                pool.write(runs, state)
+                waiting = runs[pool.awaits_review(runs)]
+                pool.write(waiting, in_numpy(waiting))
+                return self._stacked(pool.states.marked, runs)
+        return bound(vectorized(review), problem)(marked(state))
+
+    def _stacked(self, tree: Tree, runs: np.ndarray) -> Tree:
+        return map_marked(lambda leaf: leaf.table, self._loaded(tree, runs))
 
     def _loaded(self, tree: Tree, runs: np.ndarray) -> Tree:
         """A short group is filled with copies of its runs, which end when those do."""

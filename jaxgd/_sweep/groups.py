@@ -19,9 +19,16 @@ from jaxgd._objective.layout import Layout
 from jaxgd._result.record import Outcome, Record
 from jaxgd._run.begin import Start, begin
 from jaxgd._run.finish import finish
+from jaxgd._staging.interpreter import Interpreted
 from jaxgd._sweep.pool import Pool
 from jaxgd._trees import Tree
 from jaxgd._verdict.diagnosis import Diagnosis
+
+# The programs that `_objective` makes of the user's functions. One left out is right, but slow.
+_COMPILED = frozenset(
+    {"value", "gradient", "hessian_products", "gauss_newton_products", "_pulled_back"}
+    | {"values_and_jacobian", "_take"}
+)
 
 
 class Family(NamedTuple):
@@ -59,6 +66,9 @@ class Groups(abc.ABC):
     size: int  # the most runs in a group
     threads: int
 
+    def __post_init__(self) -> None:
+        self._interpreted: dict[Callable[..., Tree], Interpreted] = {}
+
     @abc.abstractmethod
     def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
         """`function(problem, *args)` for each of these runs. `args` are marked as for all runs."""
@@ -70,6 +80,13 @@ class Groups(abc.ABC):
     @abc.abstractmethod
     def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:
         """Groups of these runs, and the share of each that is better left to the next round."""
+
+    def interpreted(self, function: Callable[..., Tree], *args: Tree) -> Interpreted:
+        """As for `apply`, in NumPy. Each function must be given the same arrays every time."""
+        if function not in self._interpreted:
+            found = Interpreted(function, _COMPILED, self.family.problem, *args)
+            self._interpreted[function] = found
+        return self._interpreted[function]
 
     def split(self, runs: np.ndarray) -> list[np.ndarray]:
         return np.array_split(runs, -(-len(runs) // self.size)) if len(runs) else []

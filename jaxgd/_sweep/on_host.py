@@ -18,41 +18,21 @@ from jaxgd._loop.advance import advance
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State
 from jaxgd._run.review import review
-from jaxgd._staging.interpreter import Interpreted
 from jaxgd._sweep.groups import Groups
 from jaxgd._sweep.runaways import Runaways
 from jaxgd._trees import Tree
 
-# The programs that `_objective` makes of a loss. One left out would be right, but slow.
-_OF_THE_LOSS = frozenset(
-    (
-        "value",
-        "gradient",
-        "hessian_products",
-        "gauss_newton_products",
-        "_pulled_back",
-        "values_and_jacobian",
-    )
-)
 _STRAGGLERS = 1 / 4  # of a group; they join those of the others, and share Python's overhead
-
+_WAITING_FOR_EACH = 8  # run that is still stepping, before they have their verdicts
 _SMALLEST_SHARE = 8  # a group is at least the largest over this, if there are runs enough
 
 
 @dataclasses.dataclass
 class GroupsOnHost(Groups):
     runaways: Runaways | None
-    _programs: dict[Callable[..., Tree], Interpreted] = dataclasses.field(default_factory=dict)
 
     def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
-        return self._program(function, *args)(runs)
-
-    def _program(self, function: Callable[..., Tree], *args: Tree) -> Interpreted:
-        if function not in self._programs:  # its arguments are the same arrays every time
-            self._programs[function] = Interpreted(
-                function, _OF_THE_LOSS, self.family.problem, *args
-            )
-        return self._programs[function]
+        return self.interpreted(function, *args)(runs)
 
     def split(self, runs: np.ndarray) -> list[np.ndarray]:
         """Evenly among the threads, unless that leaves each little but Python's overhead."""
@@ -68,11 +48,11 @@ class GroupsOnHost(Groups):
         until_left = int(share_left * len(runs))
         pool, end = self.pool, self.family.end
         # Both now, so that the second is traced while the loss's programs compile.
-        step = self._program(_stepped, pool.states.marked, pool.entry, np.int32(end))
-        reviewed = self._program(review, pool.states.marked)
+        step = self.interpreted(_stepped, pool.states.marked, pool.entry, np.int32(end))
+        reviewed = self.interpreted(review, pool.states.marked)
         while len(runs) > until_left and not stop.is_set():
             waiting, stepping = runs[pool.awaits_review(runs)], runs[pool.is_stepping(runs, end)]
-            if len(waiting) > 8 * len(stepping):
+            if len(waiting) > _WAITING_FOR_EACH * len(stepping):
                 pool.write(waiting, reviewed(waiting))
                 if self.runaways is not None:
                     self.runaways.after_review(waiting)
