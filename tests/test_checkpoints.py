@@ -256,3 +256,18 @@ def test_a_signal_saves_and_still_ends_the_process(tmp_path, number):
         process.communicate()
     assert process.returncode == -number and 303 <= jaxgd.load(tmp_path).steps < 16_000
     assert_same_run(fit(checkpoint=tmp_path, **LONG), fit(**LONG))
+
+
+def test_a_projected_optimizer_goes_on_from_a_release_in_which_it_stepped_otherwise(tmp_path):
+    directory = shutil.copytree(ROOT / "tests/fixtures/format-1/projected", tmp_path / "run")
+    saved, target = jaxgd.load(directory), np.array([3, 1.0])
+    result = jaxgd.minimize(
+        lambda x: ((x - target) ** 2).sum(),
+        np.array([0, 1.0]),
+        optimizer=optax.adam(0.1),
+        constraints=jaxgd.Constraints(project=optax.projections.projection_l2_ball),
+        max_steps=2000,
+        checkpoint=directory,
+    )
+    assert_allclose(result.history.loss[:3], saved.history.loss)
+    assert_allclose(result.params, target / np.linalg.norm(target), rtol=1e-3)

@@ -66,6 +66,7 @@ def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
             "constraints": _program_digest(problem.limits),
         },
         "loaders": [stream_identity(source, run.placement.mesh) for source in sources],
+        "projects": problem.limits.prox is not None,
         "trial": [float(trial.state.trend.first), float(moved)],
     }
 
@@ -103,6 +104,8 @@ def first_difference(
                 return name
     comparable = None not in current["always"]["data"]  # a loader may shuffle by itself
     close = np.isclose(saved["trial"], current["trial"], rtol=1e-3, atol=0, equal_nan=True)
+    # Saves without this entry are from when an optimizer stepped differently under a projection.
+    close[1] |= current["projects"] and "projects" not in saved
     return None if close.all() or not comparable else "loss or optimizer" if close[0] else "loss"
 
 
