@@ -41,9 +41,9 @@ def choose_method(
     if name is None and not is_exact:
         return AveragedAdam(tuple(sorted(tables)))
     if limits.couples:
-        return SQP()
+        return with_kinks(SQP(), loss, params, limits)
     if limits.prox is not None:
-        return ProximalGradient()
+        return with_kinks(ProximalGradient(), loss, params, limits)
     landscape = Landscape(loss, Limits(), shapes_of(params))
     if name is None:
         return with_kinks(_named(_cheapest(landscape, limits), landscape), loss, params, limits)

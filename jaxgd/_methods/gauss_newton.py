@@ -79,7 +79,7 @@ class GaussNewton(Monotone):
 
         fall, is_good = 1 - trial.point.value / value, abs(trial.ratio - 1) <= _GOOD_MODEL
         # In a curved valley the model is off too, but there it promises a large fall.
-        is_near = (model.slopes**2 / abs(model.curvatures)).sum() / 2 < _SLOW_FALL * value
+        is_near = (model.slopes**2 / xp.abs(model.curvatures)).sum() / 2 < _SLOW_FALL * value
         is_slow = state.wants_hessian | (is_near & ~is_good) | ~trial.accepted
         is_settled = (fall < _SETTLED_FALL) & is_near & is_good & is_free & (trial.tries == 1)
         return trial.point, GaussNewtonState(

@@ -13,6 +13,7 @@ from jaxgd._backend import Array, Scalar, cond, select, while_loop
 from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
 from jaxgd._objective import dilation, kinks
 from jaxgd._objective.dilation import Sample, Walk
+from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
@@ -39,6 +40,9 @@ class NonsmoothState(NamedTuple):
 @pytree
 class Nonsmooth(Monotone):
     smooth: Monotone
+
+    def start(self, params: Leaves, loss: Loss, limits: Limits) -> Leaves:
+        return self.smooth.start(params, loss, limits)
 
     def begin(self, landscape: Landscape, x: Array) -> NonsmoothState:
         xp = landscape.xp
@@ -77,7 +81,7 @@ class Nonsmooth(Monotone):
 
 def with_kinks(smooth: Monotone, loss: Loss, params: Leaves, limits: Limits) -> Monotone:
     """`smooth` itself, unless the loss may have kinks and a walk could deal with them."""
-    can_walk = limits.prox is None and real_size(params) <= _MOST_PARAMETERS
+    can_walk = limits.prox_penalty is None and real_size(params) <= _MOST_PARAMETERS
     return Nonsmooth(smooth) if can_walk and kinks.may_have_kinks(loss, params) else smooth
 
 
@@ -87,7 +91,12 @@ def _of_smooth(state: MonotoneState) -> MonotoneState:
 
 def _is_barred(landscape: Landscape, here: Iterate) -> Scalar:
     size = kinks.sizes(landscape, here.x, here.value, here.x)
-    return kinks.descent_ends_on_kink(landscape, here.x, here.gradient, size)
+    is_barred = kinks.descent_ends_on_kink(landscape, here.x, here.gradient, size)
+    if not landscape.limits.couples and landscape.limits.prox is None:
+        return is_barred
+    is_barred |= kinks.is_on_kink(landscape, here.x, size)  # that line may leave the constraints
+    within = FeasibleSet(landscape)
+    return is_barred & within.is_met(within.at(here.x))
 
 
 def _walked(

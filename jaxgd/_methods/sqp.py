@@ -10,17 +10,16 @@ from typing import NamedTuple
 from jaxgd._backend import Array, Scalar, cond, select, while_loop
 from jaxgd._methods.monotone import MOST_FAILURES, Iterate, Retrying
 from jaxgd._methods.quadratic_program import lowering_move
-from jaxgd._methods.restoration import feasible_start, restored
 from jaxgd._methods.trust_region import ACCEPT, GROW, KEEP
 from jaxgd._objective.feasible_set import FeasibleSet, Linearised
 from jaxgd._objective.lagrangian import Lagrangian
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
+from jaxgd._objective.restoration import STEPS_FROM_NEARBY, feasible_start, restored
 from jaxgd._trees import Leaves, pytree
 
 _TRIES = 30  # each quarters the radius
-_RESTORING_STEPS = 12  # a trial that needs more has gone too far for the linearisation
 _ROUNDING_UNITS = 64  # a smaller change of the loss, beside its terms, is judged by the gradients
 
 
@@ -73,7 +72,7 @@ def _search(
         aim, length = within.moved(x, move, scale), xp.linalg.norm(move)
         # At a degenerate vertex the face may exist only for the linearised constraints.
         free, held = free | ~trial.keeps_face, active & trial.keeps_face
-        there = restored(within, aim, scale, free, held, _RESTORING_STEPS)
+        there = restored(within, aim, scale, free, held, STEPS_FROM_NEARBY)
         is_feasible = within.is_met(there, held)
         evaluate = lambda: Iterate(there.x, *landscape.value_and_gradient(there.x))
         new = cond(is_feasible, evaluate, lambda: here)

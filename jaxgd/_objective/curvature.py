@@ -100,7 +100,7 @@ def eigen_by_differences(
     scaled = _scaled(scale, columns)
 
     length = _LONGER * xp.abs(steps / scale).max()
-    back = -length * xp.sign(steps) * (1 + abs(random_vector(0, x))) / 2
+    back = -length * xp.sign(steps) * (1 + xp.abs(random_vector(0, x))) / 2
     missed = xp.linalg.norm(scale * change(scale * back) - back @ scaled) / length
     curvatures, basis = eigh((scaled + scaled.T) / 2)
     error = xp.linalg.norm(scaled - scaled.T) + missed

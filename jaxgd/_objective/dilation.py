@@ -8,10 +8,13 @@ alone, so neither ties nor rounding in the loss can jam it. The loss need not fa
 Both the method for kinked losses and their verdict use it.
 """
 
+import math
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, namespace, select
+from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.restoration import nearest_feasible
 
 _DILATION = 3.0  # Shor advises two to four
 _SHORTER, _LONGER = 0.9, 1.5  # the stride, after a line of one move and on a long line
@@ -49,7 +52,14 @@ class Walk(NamedTuple):
 
 def sample(landscape: Landscape, aim: Array, size: Array) -> Sample:
     """At the feasible point nearest to `aim`."""
+    if landscape.limits.couples:
+        within = FeasibleSet(landscape)
+        there, normal = nearest_feasible(within, aim, size)
+        found = _pushed_back(landscape, there.x, aim, size, normal)
+        return found._replace(value=landscape.xp.where(within.is_met(there), found.value, math.inf))
     xp, x = landscape.xp, landscape.feasible(aim)
+    if landscape.limits.prox is not None:
+        return _pushed_back(landscape, x, aim, size, (aim - x) * size)
     value, gradient = landscape.value_and_gradient(x)
     slope = xp.where(xp.isfinite(gradient), gradient, xp.nan)
     if not landscape.limits.is_box:
@@ -58,6 +68,15 @@ def sample(landscape: Landscape, aim: Array, size: Array) -> Sample:
     slope = slope + landscape.penalty_slope(x)
     push = xp.sign(aim - x) * abs(slope * size).max() / size
     return Sample(x, value, gradient, xp.where(aim == x, slope, push))
+
+
+def _pushed_back(landscape: Landscape, x: Array, aim: Array, size: Array, normal: Array) -> Sample:
+    """As by an exact penalty on the distance from `x`, which must outweigh the gradient."""
+    xp, (value, gradient) = landscape.xp, landscape.value_and_gradient(x)
+    is_outside = xp.abs((aim - x) / size).max() > _ROUNDING_UNITS * landscape.eps
+    push = 2 * xp.linalg.norm(gradient * size) * _unit(normal) / size
+    slope = xp.where(xp.isfinite(gradient), gradient + is_outside * push, xp.nan)
+    return Sample(x, value, gradient, slope)
 
 
 def begin(size: Array, origin: Array, first: Sample, stride: Scalar) -> Walk:

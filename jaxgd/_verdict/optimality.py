@@ -96,7 +96,7 @@ def _check(loss: Loss, limits: Limits, point: Leaves, standard: Standard) -> Rep
         judged = within_limits(landscape, x)
         first = xp.int32(0), xp.zeros(x.shape, bool), unjudged
         as_smooth = lambda: while_loop(lambda carry: carry[0] < 2, judge, first)[2]
-        if limits.prox is not None or not kinks.may_have_kinks(loss, point):
+        if limits.prox_penalty is not None or not kinks.may_have_kinks(loss, point):
             return as_smooth()
         # A short cut for the host. Traced, it would compile the smooth verdict twice.
         is_dear = xp is np and landscape.has_dear_hessian
@@ -111,9 +111,7 @@ def _allowing_for_kinks(
     """On a kink, the gradient and Hessian tell of one side only."""
     xp, size = landscape.xp, kinks.sizes(landscape, x, landscape.value(x), bar.start)
     unconfirmed = Report(xp.int32(Doubt.KINK), xp.int32(0), xp.bool_(False), landscape.like)
-    can_sample = (
-        landscape.size <= gradient_sampling.MOST_PARAMETERS and not landscape.limits.couples
-    )
+    can_sample = landscape.size <= gradient_sampling.MOST_PARAMETERS
 
     def by_sampling(report: Report) -> Report:
         found = gradient_sampling.weigh(landscape, x, size, bar, seeks_lower)

@@ -12,6 +12,7 @@ _AIM = 1 / 8  # of the tolerances, so that a restored point is not on the edge o
 _DAMPING_FACTOR = 10
 _LEAST_DAMPING = 100  # units of rounding
 _LEAST_GAIN = 1e-4  # of the violation; a step that gains less is at a minimum of it
+STEPS_FROM_NEARBY = 12  # a point that needs more is too far off for the linearisation
 _STEPS_FROM_AFAR = 100  # an exponential constraint takes one for each factor of e
 _ROUNDS = 40  # each goes as far towards the constraints as the loss stays finite
 _HALVINGS = 20
@@ -51,6 +52,19 @@ def restored(
     unfinished = lambda state: (state.steps_left > 0) & excess(state.here).any()
     first = _Restoring(xp.int32(steps), xp.asarray(eps**0.5, x.dtype), within.at(x))
     return while_loop(unfinished, improve, first).here
+
+
+def nearest_feasible(within: FeasibleSet, aim: Array, scale: Array) -> tuple[Linearised, Array]:
+    """In units of `scale`; and the outward normal there, free of the point's own rounding.
+
+    It is exact for linear constraints, and for others as `aim` nears them.
+    """
+    xp, here = within.landscape.xp, within.at(within.nearby(aim))
+    target = (aim - here.x) / scale
+    move = project(within.polyhedron(here, scale)[0], target).move
+    everything, nothing = xp.ones(aim.shape, bool), xp.zeros(within.is_equality.shape, bool)
+    x = within.moved(here.x, move, scale)
+    return restored(within, x, scale, everything, nothing, STEPS_FROM_NEARBY), target - move
 
 
 class _Search(NamedTuple):
