@@ -6,8 +6,10 @@ validation:
 nav:
   - index.md
   - modes.md
+  - methods.md
   - verdicts.md
   - features.md
+  - constraints.md
   - estimators.md
   - scaling.md
   - tables.md

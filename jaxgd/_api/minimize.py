@@ -45,7 +45,8 @@ def minimize(
 
     Args:
         loss: Called as `loss(params, *batch)`. It returns a scalar, or one value for each row,
-            which are averaged. See also [`per_example`][jaxgd.per_example].
+            which are averaged. See also [`per_example`][jaxgd.per_example] and
+            [`least_squares`][jaxgd.least_squares].
         params: The start: any pytree. Integers become floats; functions, strings, booleans and
             PRNG keys pass through. It is never changed.
         data: A tuple is spread over the loss's arguments; anything else is one argument. Arrays,
@@ -55,7 +56,8 @@ def minimize(
         learning_rate: A number, an optax schedule of the step, or [`by_epoch`][jaxgd.by_epoch].
             Alone, it means plain descent: `params - learning_rate * gradient`.
         optimizer: An optax transformation, or an optax factory to call with `learning_rate`. With
-            neither argument, jaxgd chooses the method and the step size.
+            neither argument, jaxgd chooses the method and the step size. `"newton"`,
+            `"gauss-newton"`, `"bfgs"` or `"lbfgs"` names one of its own, for a full batch.
         epochs: The most epochs that this call may take. With all rows, an epoch is one step.
         max_steps: The most steps. With neither, the budget is 10,000 steps or 10 epochs, whichever
             is longer.
@@ -66,7 +68,7 @@ def minimize(
         drop_last: Skip each epoch's short last batch, which is otherwise a step of its own.
         seed: An integer or a PRNG key, for the shuffle and the loss's keys.
         extras: What else the loss takes and returns.
-        constraints: Frozen leaves, bounds, projections and L1 penalties.
+        constraints: Frozen leaves, bounds, simplices, equalities, projections and penalties.
         validation: Held-out data and early stopping.
         callbacks: Python functions to call after each epoch, or at other intervals.
         path: Keep the parameters of each epoch in `history.params`.
