@@ -66,10 +66,19 @@ def test_curves_end_where_scipy_does_and_noise_ends_soon(x64, name):
 def test_only_a_runaway_is_given_up_and_only_without_a_budget(x64):
     loss, start, (t, y), _ = curves("decay", 2)
     data = t, np.stack([y[0], 0.02 * t[0] ** 2])  # the best decay for a parabola is a line
-    runs = sweep(lambda *a: loss(*a), start, datasets=data, optimizer="newton")
+    runs = sweep(loss, start, datasets=data)
     assert list(runs.status) == [Status.CONVERGED, Status.BUDGET] and runs.steps[1] <= 256
-    assert sweep(loss, start, datasets=data).steps[1] <= 256
+    assert sweep(lambda *a: loss(*a), start, datasets=data).steps[1] <= 512  # by Newton's method
     assert sweep(loss, start, datasets=data, max_steps=300).steps[1] == 300
+
+
+def test_the_last_few_runs_get_a_budget_from_the_others(x64):
+    valley = lambda p, steep: steep[0] * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
+    start, easy, hard = np.array([-1.2, 1.0]), [[1.0]], [[1e7]]
+    few = sweep(valley, start, datasets=np.array(easy * 7 + hard))
+    assert few.converged[:7].all() and (few.status[7], few.steps[7]) == (Status.BUDGET, 256)
+    many = sweep(valley, start, datasets=np.array(easy + hard))
+    assert many.converged.all() and many.steps[1] > 256
 
 
 def test_lengths_share_one_problem_only_if_rows_are_independent(monkeypatch):

@@ -39,7 +39,7 @@ def prepared_for_runs(call_with: Callable[[Grid], Call], varied: Grid) -> Prepar
         found.append(prepare(call_with(values), for_runs=True))
         return list(filter(is_traced, jax.tree.leaves((found[0].problem, found[0].start))))
 
-    stacked = iter(jax.vmap(varying)(varied))
+    stacked = iter(jax.vmap(varying)(jax.device_put(varied)))
     on_host = lambda leaf: leaf if is_traced(leaf) or is_key(leaf) else np.asarray(leaf)
     mark = lambda leaf: PerRun(on_host(next(stacked))) if is_traced(leaf) else leaf
     problem, start = jax.tree.map(mark, (found[0].problem, found[0].start))

@@ -11,7 +11,7 @@ from jaxgd._sweep.compiled import CompiledGroups
 from jaxgd._sweep.groups import Family, Groups
 from jaxgd._sweep.on_host import GroupsOnHost
 from jaxgd._sweep.pool import Pool
-from jaxgd._sweep.runaways import Runaways, most_steps
+from jaxgd._sweep.runaways import Runaways
 
 _WORKING_BYTES = 2**30  # of all the groups in hand
 _ON_HOST_AT_MOST = 24  # parameters; NumPy is too slow at the matrices of more
@@ -41,7 +41,6 @@ def choose_groups(family: Family, pool: Pool, placement: Placement, most: int | 
         flops = Loss(problem.on_all_rows, problem.rows, NO_CONTEXT).flops
         worthwhile = int(np.clip(_HOST_GROUP_FLOPS / max(flops, 1), 16, _LARGEST_ON_HOST))
         runaways = Runaways(pool, problem.rows.count, size) if family.may_give_up else None
-        family = family._replace(end=min(family.end, most_steps(size))) if runaways else family
         return GroupsOnHost(family, pool, placement, min(largest, worthwhile), threads, runaways)
     largest = min(largest, _LARGEST_COMPILED) if is_plain_cpu else largest
     groups = threads * -(-count // (threads * largest))

@@ -19,11 +19,11 @@ from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State
 from jaxgd._run.review import review
 from jaxgd._sweep.groups import Groups
-from jaxgd._sweep.runaways import Runaways
+from jaxgd._sweep.runaways import STRAGGLERS, Runaways
 from jaxgd._trees import Tree
 
-_STRAGGLERS = 1 / 4  # of a group; they join those of the others, and share Python's overhead
-_WAITING_FOR_EACH = 8  # run that is still stepping, before they have their verdicts
+# Runs have their verdicts once so many wait for each that steps; or one, after so many steps.
+_MANY, _LONG_WAIT = 8, 16
 _SMALLEST_SHARE = 8  # a group is at least the largest over this, if there are runs enough
 
 
@@ -41,23 +41,27 @@ class GroupsOnHost(Groups):
         return np.array_split(runs, groups) if groups else []
 
     def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:
-        groups = self.split(runs)
-        return groups, _STRAGGLERS if len(groups) > 1 else 0
+        if self.runaways is not None:
+            self.runaways.between_rounds(self.family.runs, runs)
+        # The stragglers of all the groups then come together, and share Python's overhead.
+        return self.split(runs), STRAGGLERS
 
     def work(self, runs: np.ndarray, share_left: float, stop: threading.Event) -> None:
-        until_left = int(share_left * len(runs))
+        until_left, waited = int(share_left * len(runs)), 0
         pool, end = self.pool, self.family.end
         # Both now, so that the second is traced while the loss's programs compile.
         step = self.interpreted(_stepped, pool.states.marked, pool.entry, np.int32(end))
         reviewed = self.interpreted(review, pool.states.marked)
         while len(runs) > until_left and not stop.is_set():
             waiting, stepping = runs[pool.awaits_review(runs)], runs[pool.is_stepping(runs, end)]
-            if len(waiting) > _WAITING_FOR_EACH * len(stepping):
+            if len(waiting) > (_MANY if waited < _LONG_WAIT else 1) * len(stepping):
+                waited = 0
                 pool.write(waiting, reviewed(waiting))
                 if self.runaways is not None:
                     self.runaways.after_review(waiting)
             else:
                 self._store(stepping, *step(stepping))
+                waited += 1
             runs = runs[pool.is_unfinished(runs, end)]
 
     def _store(self, runs: np.ndarray, states: State, epochs: np.ndarray, entries: Tree) -> None:
