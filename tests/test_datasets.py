@@ -235,3 +235,9 @@ def test_the_bootstrap_example_agrees_with_scipy():
     expected = [leastsq(power, [500, 1], data)[0] for data in zip(*example.resamples())]
     assert runs.converged.all()
     assert_allclose(np.transpose(list(runs.params.values())), expected, rtol=2e-4)
+
+
+def test_a_plain_vmap_of_many_fits_goes_in_groups_with_the_same_answers():
+    ys = Y[0] + np.random.default_rng(1).normal(size=(37, 20))  # two groups and part of a third
+    fits = jax.vmap(lambda y: minimize(squared, START, (X[0], y), stop=None, epochs=5).params)
+    assert_allclose(fits(ys), [solution(X[0], y) for y in ys], atol=2e-5)
