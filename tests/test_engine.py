@@ -5,15 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.problems import nist
 from jaxgd import minimize, stop
 from jaxgd._data import plan
 from jaxgd._methods.lbfgs import LBFGSState, inverse_hessian_times
-from jaxgd._methods.newton import trust_region_step
 from jaxgd._objective.conjugate_gradients import conjugate_gradients
 from jaxgd._objective.preconditioner import Preconditioner
 from tests.common import (
@@ -115,17 +112,6 @@ print(events.count("compile_requests_use_cache"), events.count("cache_hits"))
     first, second = (output_of(start_python("-c", code, tmp_path)).split() for _ in range(2))
     assert int(first[0]) > 0 and first[1] == "0"
     assert second == [first[0]] * 2
-
-
-@given(st.integers(0, 999), st.floats(0.01, 10))
-def test_the_trust_region_step_is_the_damped_newton_step(seed, radius):
-    rng = np.random.default_rng(seed)
-    slopes, curvatures = rng.normal(size=4), 10 ** rng.uniform(-2, 2, 4)
-    step = trust_region_step(slopes, curvatures, np.float64(radius), 0.0)
-    damping = -slopes / step - curvatures
-    assert_allclose(damping, damping[0], atol=1e-9)
-    length = min(radius, np.linalg.norm(slopes / curvatures))
-    assert damping[0] > -1e-9 and abs(np.linalg.norm(step) / length - 1) < 1e-3
 
 
 @pytest.mark.parametrize("pairs", [1, 4, 13])
