@@ -40,10 +40,14 @@ class Extras:
         state: The first model state, such as batch-norm statistics. The last is `result.state`.
         args: Arguments that are not batched.
         evaluate: The loss for `result.loss` and validation, as with dropout off. It is called as
-            `evaluate(params, *batch, *args)`, plus `state=` if there is one, and returns a value.
+            `evaluate(params, *batch, *args)`, plus `state=` if there is one. It returns `value` or
+            `(value, metrics)`: a dictionary of scalars, or of one number or boolean for each row.
+            With [`Validation`][jaxgd.Validation], their means go to `history.validation_metrics`.
         weights: One weight for each row. The loss must return one value for each row.
         chunk_size: Accumulate each gradient over chunks of this many rows. This declares that the
             loss is a mean over independent rows.
+        ema: The decay for each step, such as 0.999, of an exponential moving average of the
+            parameters. That average is then what is validated, judged and returned.
     """
 
     aux: bool = False
@@ -54,6 +58,7 @@ class Extras:
     evaluate: Callable[..., Any] | None = None
     weights: Any = None
     chunk_size: int | None = None
+    ema: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -92,15 +97,21 @@ class Constraints:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Validation:
-    """Measure a loss after each epoch, and return the parameters for which it was lowest.
+    """Measure a loss after each epoch, and return the parameters for which it was best.
 
     Attributes:
         data: Held-out data, in the form of `data`. Without it, the training loss is measured.
         patience: Stop after this many epochs without a new best.
+        highest: The name of one of `evaluate`'s metrics, whose highest value is best. It is
+            watched in place of the loss, under `minimize` and `maximize` alike.
+        lowest: The same, for a metric whose lowest value is best.
     """
 
     data: Any = None
     patience: int | None = None
+    _: dataclasses.KW_ONLY
+    highest: str | None = None
+    lowest: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from jaxgd._data.disk import first_block_where
 from jaxgd._data.loader_rows import LoaderBatching
 from jaxgd._data.rows import Resident
 from jaxgd._data.source import Source, open_source
-from jaxgd._loop.problem import HeldOut
+from jaxgd._loop.validation import HeldOut, Watched
 from jaxgd._objective import derivatives
 from jaxgd._objective.loss import Loss, Objective
 from jaxgd._objective.tracer import LossTracer
@@ -27,14 +27,18 @@ from jaxgd._trees import Leaves, Tree, is_traced
 
 
 def held_out_of(
-    builder: ObjectiveBuilder, validation: Validation | None
+    builder: ObjectiveBuilder, validation: Validation | None, evaluation: Objective | None
 ) -> tuple[HeldOut | None, list[Source]]:
     if validation is None:
         return None, []
     patience = checks.whole_number("patience", validation.patience) or MOST_STEPS
     waits = np.int32(min(patience, MOST_STEPS))
+    evaluator = builder.evaluator()
+    metrics = {} if evaluation is None else evaluation.outputs.aux or {}
+    names, watched = tuple(sorted(metrics)), _watched(validation, sorted(metrics))
     if validation.data is None:
-        return HeldOut(None, None, waits), []
+        _refuse_unweighted(evaluator, metrics)
+        return HeldOut(None, None, waits, names, watched), []
     training = builder.tracer.dataset
     source = open_source(validation.data, builder.tracer.loss, "validation data", like=training)
     found, expected = source.dataset.row_shapes(), training.row_shapes()
@@ -44,7 +48,7 @@ def held_out_of(
         raise ValueError(
             f"Rows of the validation data have shapes {found}, but those of data {expected}."
         )
-    tracer = dataclasses.replace(builder.evaluator(), dataset=source.dataset, grad=None)
+    tracer = dataclasses.replace(evaluator, dataset=source.dataset, grad=None)
     objective = builder.placement.put(builder.build(tracer, source))
     if not source.is_streamed:
         _refuse_missing_values(tracer, objective, 0)
@@ -53,7 +57,36 @@ def held_out_of(
         block = dataclasses.replace(source.dataset, leaves=leaves, rows=len(leaves[0]))
         on_block = dataclasses.replace(tracer, dataset=block)
         _refuse_missing_values(on_block, builder.build(on_block, Source(block)), first_row)
-    return HeldOut(objective, source.rows(builder.placement, split=True), waits), [source]
+    rows = source.rows(builder.placement, split=True)
+    return HeldOut(objective, rows, waits, names, watched), [source]
+
+
+def _watched(validation: Validation, known: list[str]) -> Watched | None:
+    asked = {"highest": validation.highest, "lowest": validation.lowest}
+    given = [Watched(name, direction) for direction, name in asked.items() if name is not None]
+    if not given:
+        return None
+    if len(given) > 1:
+        raise ValueError("Validation watches one metric, but was given both highest and lowest.")
+    name, direction = given[0]
+    if not isinstance(name, str):
+        raise TypeError(f"{direction} must be the name of a metric, but is {name!r:.80}.")
+    if not known:
+        raise ValueError(
+            f"{direction} is {name!r}, but there are no metrics. Give Extras(evaluate=) a function"
+            f" that returns (value, {{{name!r}: ...}})."
+        )
+    if name not in known:
+        raise ValueError(f"{direction} is {name!r}, but the metrics of evaluate are {known}.")
+    return given[0]
+
+
+def _refuse_unweighted(evaluator: LossTracer, metrics: dict[str, Tree]) -> None:
+    for name, metric in metrics.items():
+        if evaluator.dataset.weighted and not (evaluator.per_example or metric.shape):
+            raise ValueError(
+                f"With weights, the metric {name!r} must have one value per row, not be a scalar."
+            )
 
 
 def _first_flawed_block(source: Source, mesh: Mesh | None) -> tuple[int, Leaves] | None:

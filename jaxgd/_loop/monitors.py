@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxgd._backend import Scalar, into, namespace, select
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import Point, State
+from jaxgd._loop.validation import HeldOut
 from jaxgd._objective import derivatives
 from jaxgd._status import MAYBE_CONVERGED, MAYBE_DIVERGED, Status
 from jaxgd._trees import Leaves, Tree, cast_like, difference, l1_norm, norm
@@ -45,14 +46,14 @@ class Epoch:
 
     @functools.cached_property
     def loss(self) -> Scalar:
-        if self.problem.is_exact:
+        if self.problem.rules_read_the_step:
             return self.epoch_loss
         return self.problem.measure(self.after, self.end)
 
     @functools.cached_property
     def gradient_norm(self) -> Scalar:
         params, gradient = self.start.params, self.last_gradient
-        if not self.problem.is_exact:
+        if not self.problem.rules_read_the_step:
             params, loss = self.end.params, self.problem.loss(self.after).in_plain_chunks()
             gradient = into(
                 namespace(params), derivatives.gradient_program(loss, params)(params)[1]
@@ -76,7 +77,7 @@ def history_entry(
     if problem.settings.path:
         entry["params"] = params
     if problem.held_out is not None:
-        entry["validation"] = xp.full_like(loss, xp.nan)
+        entry |= problem.held_out.blank_entry(xp.full_like(loss, xp.nan))
     return entry
 
 
@@ -102,8 +103,9 @@ def close_epoch(epoch: Epoch, end: Scalar) -> tuple[State, dict[str, Tree], Scal
     if problem.held_out is None:
         state = state._replace(best=select(is_lowest, epoch.start, state.best))
     else:
-        entry["validation"] = problem.validate(state, epoch.end)
-        state = _validated(state, epoch.end, entry["validation"], problem.held_out.patience)
+        measured = problem.validate(state, epoch.end)
+        entry |= problem.held_out.entry(measured)
+        state = _validated(state, epoch.end, problem.held_out.score(measured), problem.held_out)
 
     fired = False
     if problem.rule is not None:
@@ -152,12 +154,12 @@ def _has_settled(epoch: Epoch, state: State) -> Scalar:
     return settled
 
 
-def _validated(state: State, point: Point, loss: Scalar, patience: Scalar) -> State:
+def _validated(state: State, point: Point, score: Scalar, held_out: HeldOut) -> State:
     trend = state.trend
-    is_best = loss < trend.lowest_validation
+    is_best = held_out.beats(score, trend.lowest_validation)
     waited = select(is_best, 0 * trend.since_lowest_validation, trend.since_lowest_validation + 1)
     state = state._replace(best=select(is_best, point, state.best)).with_trend(
-        lowest_validation=select(is_best, loss, trend.lowest_validation),
+        lowest_validation=select(is_best, score, trend.lowest_validation),
         since_lowest_validation=waited,
     )
-    return state.with_status(waited >= patience, Status.STOPPED)
+    return state.with_status(waited >= held_out.patience, Status.STOPPED)

@@ -11,6 +11,7 @@ from jaxgd._data.loader import Shapes
 from jaxgd._data.placement import Placement
 from jaxgd._data.rows import Batching, Resident, Rows
 from jaxgd._loop.state import Point, State
+from jaxgd._loop.validation import HeldOut, Measured
 from jaxgd._methods.contract import Method
 from jaxgd._objective import derivatives
 from jaxgd._objective.limits import Limits
@@ -40,13 +41,6 @@ class Settings:
 
 
 @pytree
-class HeldOut:
-    objective: Objective | None  # None, with `rows`: the training loss is what is watched
-    rows: Rows | None
-    patience: Scalar
-
-
-@pytree
 class Problem:
     on_batches: Objective
     on_all_rows: Objective  # in chunks, or batch by batch if a mini-batch loss may couple its rows
@@ -66,6 +60,11 @@ class Problem:
     def is_exact(self) -> bool:
         """Whether each step sees the very loss that is being minimized."""
         return self.batching.is_full and not self.settings.stochastic
+
+    @property
+    def rules_read_the_step(self) -> bool:
+        """Whether a step's own loss and gradient are those of a point that could be reported."""
+        return self.is_exact and not self.method.traits.lags
 
     @property
     def steps_on_host(self) -> bool:
@@ -120,15 +119,13 @@ class Problem:
 
     def measure(self, state: State, point: Point, objective: Objective | None = None) -> Scalar:
         """The loss that is reported, unless another is named: on all the data, with any penalty."""
-        objective = objective or self.evaluation or self.on_all_rows
-        value = self._value(objective, self.rows, state, point)
-        return (value + self.limits.penalty(point.params)).astype(value.dtype)
+        return self._on_training_rows(state, point, objective).loss
 
-    def validate(self, state: State, point: Point) -> Scalar:
+    def validate(self, state: State, point: Point) -> Measured:
         held_out = self.held_out
         if held_out is None or held_out.objective is None or held_out.rows is None:
-            return self.measure(state, point)
-        return self._value(held_out.objective, held_out.rows, state, point)
+            return self._on_training_rows(state, point, None)
+        return self._measured(held_out.objective, held_out.rows, state, point)
 
     def expect_to_measure(self, state: State) -> None:
         """Compiles the final loss while the loop is being compiled."""
@@ -137,11 +134,21 @@ class Problem:
             loss = Loss(self.evaluation or self.on_all_rows, self.rows, self.context_of(state))
             derivatives.value_program(loss, state.params).compile_ahead(state.params)
 
-    def _value(self, objective: Objective, rows: Rows, state: State, point: Point) -> Scalar:
+    def _on_training_rows(
+        self, state: State, point: Point, objective: Objective | None
+    ) -> Measured:
+        objective = objective or self.evaluation or self.on_all_rows
+        value, metrics = self._measured(objective, self.rows, state, point)
+        return Measured((value + self.limits.penalty(point.params)).astype(value.dtype), metrics)
+
+    def _measured(self, objective: Objective, rows: Rows, state: State, point: Point) -> Measured:
         context = self.context_of(state)._replace(state=point.model)
         loss = Loss(objective, rows, context)
-        value = derivatives.value_program(loss, point.params)(point.params).value
-        return into(namespace(point), value).astype(self.on_all_rows.dtype)
+        outputs = derivatives.value_program(loss, point.params)(point.params)
+        # Without `evaluate`, any further outputs are the loss's own `aux`.
+        metrics = {} if self.evaluation is None else outputs.aux or {}
+        measured = into(namespace(point), Measured(outputs.value, metrics))
+        return jax.tree.map(lambda leaf: leaf.astype(self.on_all_rows.dtype), measured)
 
 
 @compiled

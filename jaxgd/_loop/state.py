@@ -45,7 +45,7 @@ class Trend(NamedTuple):
     level: Scalar
     last_move: Scalar  # the L1 length of the last epoch's last step
     next_review: Scalar  # the step before which no verdict is sought
-    lowest_validation: Scalar
+    lowest_validation: Scalar  # the loss, or the score of a watched metric
     since_lowest_validation: Scalar
 
 
@@ -62,7 +62,7 @@ class State(NamedTuple):
     status: Scalar
     sums: Sums
     trend: Trend
-    best: Point  # by the validation loss if there is one, and otherwise by the epoch's loss
+    best: Point  # by validation if there is any, and otherwise by the epoch's loss
     epoch_start: Leaves | None  # of the latest epoch, if the problem keeps it
     rule_memory: Tree
     recorded: Scalar  # epochs in the history

@@ -18,6 +18,7 @@ from jaxgd._data.rows import Chunking
 from jaxgd._loss_forms import as_real_rows, form_of, half_mean_square
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs
+from jaxgd._objective.metrics import ObjectiveWithMetrics, checked_metrics
 from jaxgd._options import Extras
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.derivatives import Derivative
@@ -40,6 +41,7 @@ class LossTracer:
     dataset: Dataset
     context: Context
     sign: int
+    may_give_metrics: bool = False
     _traces: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
     _gradients: dict[int, Traced] = dataclasses.field(default_factory=dict, init=False)
     _others: dict[tuple[Any, ...], "LossTracer"] = dataclasses.field(
@@ -61,8 +63,9 @@ class LossTracer:
         sizes = sorted({part for size in sizes for part in chunking.sizes(size)})
         losses = {size: self._loss_on(size) for size in ([ONE_ROW] if self.per_example else sizes)}
         gradients = {size: self._gradient_on(size) for size in sizes if self.grad is not None}
-        weighted = self.dataset.weighted
-        return Objective(losses, gradients, weighted, chunking, platform, self.least_squares)
+        has_metrics = self.may_give_metrics and any(loss.outputs.aux for loss in losses.values())
+        kind, weighted = ObjectiveWithMetrics if has_metrics else Objective, self.dataset.weighted
+        return kind(losses, gradients, weighted, chunking, platform, self.least_squares)
 
     def on_rows_like(self, leaves: Leaves) -> "LossTracer":
         """For data of the same structure, whose rows may have other shapes."""
@@ -138,10 +141,17 @@ class LossTracer:
         returns_state = self.extras.state is not None
         expected = ["value"] + ["state"] * returns_state + ["aux"] * self.extras.aux
         returned = returned if isinstance(returned, tuple) else (returned,)
+        if self.may_give_metrics and len(returned) > 1:
+            expected.append("metrics")
         if len(returned) != len(expected):
+            remedy = (
+                "Put all the metrics in one dictionary."
+                if self.may_give_metrics
+                else "Declare further outputs with extras=jaxgd.Extras(aux=True) or state=."
+            )
             raise TypeError(
                 f"{self.name} must return ({', '.join(expected)}), but returned {len(returned)}"
-                " things. Declare further outputs with extras=jaxgd.Extras(aux=True) or state=."
+                f" things. {remedy}"
                 + (" Return several residuals as a list." if form.is_least_squares else "")
             )
         parts = dict(zip(expected, returned))
@@ -150,6 +160,8 @@ class LossTracer:
         value = check(parts["value"], rows)
         as_float = lambda leaf: jnp.asarray(leaf, value.dtype)
         aux = jax.tree.map(as_float, parts.get("aux"))
+        if "metrics" in parts:
+            aux = checked_metrics(parts["metrics"], rows, value.dtype)
         state = _matching_state(parts["state"], context.state) if returns_state else None
         return Outputs(value if self.sign > 0 else -value, state, aux)
 

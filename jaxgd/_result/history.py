@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._loop.history import in_order
+from jaxgd._backend import to_host
+from jaxgd._loop.history import capacity_of, in_order, slot_of
 from jaxgd._objective.layout import Layout
 from jaxgd._optional import require
 from jaxgd._trees import Tree, is_traced
@@ -27,6 +28,7 @@ class History:
         grad_norm: The norm of the gradient on the epoch's last batch.
         learning_rate: The rate of that step; NaN if the optimizer does not reveal it.
         validation_loss: The validation loss at the epoch's end, if asked for.
+        validation_metrics: Likewise each metric that `evaluate` returns, by its name.
         aux: Epoch means of the loss's auxiliary outputs, if any.
         params: The parameters at the start of each epoch, if `path=True`.
         metrics: What callbacks recorded: for each name, the steps and the values.
@@ -40,6 +42,7 @@ class History:
     aux: Tree
     params: Tree
     metrics: dict[str, tuple[Any, Any]]
+    validation_metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.loss.shape[-1]
@@ -50,6 +53,7 @@ class History:
     def _columns(self) -> dict[str, Any]:
         names = ("loss", "grad_norm", "learning_rate", "validation_loss")
         columns = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        columns |= {f"validation.{name}": rows for name, rows in self.validation_metrics.items()}
         for path, leaf in jax.tree.leaves_with_path(self.aux):
             if leaf.shape == self.loss.shape:
                 columns[
@@ -84,4 +88,17 @@ def read_history(
         aux=entries.get("aux"),
         params=None if path is None else layout.trained_tree(layout.natural(path)),
         metrics=metrics,
+        validation_metrics=entries.get("metrics") or {},
     )
+
+
+def latest_validation(buffers: dict[str, Tree], epochs: int, sign: int) -> dict[str, float]:
+    """The loss and metrics after that many epochs, under short names that are safe to print."""
+    if "validation" not in buffers or not epochs:
+        return {}
+    slot = slot_of(np.int32(epochs - 1), capacity_of(buffers))
+    read = lambda buffer: float(to_host(buffer)[slot])
+    printable = lambda name: name if name.isprintable() else repr(name)
+    return {"val_loss": sign * read(buffers["validation"])} | {
+        f"val.{printable(name)}": read(rows) for name, rows in buffers.get("metrics", {}).items()
+    }

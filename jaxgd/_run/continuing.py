@@ -11,6 +11,7 @@ from jaxgd._data.source import Source
 from jaxgd._loop import history
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import Clock, Point, State
+from jaxgd._loop.validation import has_same_metrics
 from jaxgd._result.record import Outcome
 from jaxgd._status import MAYBE_CONVERGED, RUNNING, Status
 from jaxgd._trees import alike, all_finite, cast_like
@@ -33,8 +34,9 @@ def mismatch(old: State, fresh: State) -> str | None:
     """The first thing in which `old` cannot stand in for `fresh`."""
     matches = {
         "parameters": alike(old.params, fresh.params),
-        "optimizer": alike(old.method, fresh.method),
+        "optimizer or use of ema": alike(old.method, fresh.method),
         "model state": alike(old.model, fresh.model),
+        "metrics, or the one that it watches": has_same_metrics(old.history.get, fresh.history),
         "choice of path, aux or validation": alike(
             old.history, fresh.history, lambda b: b.shape[1:]
         ),
@@ -102,9 +104,12 @@ def _forget_losses(problem: Problem, state: State, moved: bool) -> State:
     )
     if moved:
         state = state._replace(origin=state.origin._replace(params=params))
-    if problem.held_out is None:
+    if (held_out := problem.held_out) is None:
         return state
-    again, old = lambda: problem.validate(state, state.best), trend.lowest_validation
+    again, old = (
+        lambda: held_out.score(problem.validate(state, state.best)),
+        trend.lowest_validation,
+    )
     lowest, waited = cond(xp.isinf(old), lambda: old, again), trend.since_lowest_validation
     if not problem.settings.stochastic:  # or it would differ each time
         waited = select(_differs(lowest, old), 0 * waited, waited)
