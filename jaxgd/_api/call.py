@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import numbers
 import operator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -80,7 +82,23 @@ def checked_extras(call: Call) -> Extras:
         )
     flags = {name: checks.flag(name, getattr(extras, name)) for name in ("aux", "key", "step")}
     chunk_size = checks.whole_number("chunk_size", extras.chunk_size)
-    return dataclasses.replace(extras, chunk_size=chunk_size, **flags)
+    return dataclasses.replace(
+        extras, chunk_size=chunk_size, ema=_checked_decay(extras.ema), **flags
+    )
+
+
+def _checked_decay(decay: Any) -> Any:
+    if decay is None:
+        return None
+    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    if is_traced(decay) and getattr(decay, "shape", None) == ():
+        return jnp.asarray(decay, dtype)
+    number = decay.item() if getattr(decay, "shape", None) == () else decay
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"ema must be a decay such as 0.999, but is {decay!r:.80}.")
+    if not 0 < float(number) < 1:
+        raise ValueError(f"ema must be above 0 and below 1, such as 0.999, but is {decay!r}.")
+    return np.asarray(number, dtype)
 
 
 def checked_rule(rule: Any) -> stop.Rule:

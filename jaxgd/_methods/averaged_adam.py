@@ -68,12 +68,13 @@ class AveragedAdam(Method):
         return state if moved_to is None else state._replace(average=moved_to)
 
     def step(self, state: AveragedAdamState, params: Leaves, loss: Loss, limits: Limits) -> Step:
-        update = functools.partial(self._update, state, limits)
+        update = functools.partial(self.update, state, loss, limits)
         return step_by_rows(update, params, loss, limits, self.tables)
 
-    def _update(
+    def update(
         self,
         state: AveragedAdamState,
+        loss: Loss,
         limits: Limits,
         params: Leaves,
         outputs: Outputs,

@@ -19,6 +19,8 @@ class Traits:
     backs_off: bool = False
     # Its step is written against `_backend`, so outside `jit` the loop need not be compiled.
     steps_on_host: bool = False
+    # The point that it reports trails its steps, whose losses therefore say little about that one.
+    lags: bool = False
 
 
 class Step(NamedTuple):
@@ -55,6 +57,13 @@ class Method(Protocol):
     def rate(self, state: Tree, step: Scalar) -> Scalar | None:
         """The learning rate of the step that led to `state`, if it is known."""
         return None
+
+    def optimizer_state(self, state: Tree) -> Tree:
+        """The part of its state that a callback sees."""
+        return state
+
+    def with_optimizer_state(self, state: Tree, new: Tree) -> Tree:
+        return new
 
     def is_exhausted(self, state: Tree) -> Scalar:
         """Whether it has failed to find any step, even afresh."""

@@ -45,10 +45,10 @@ class Transformation(Method):
         return cast_like(state, next(iter(self.updates.values())).outputs[1])
 
     def step(self, state: Tree, params: Leaves, loss: Loss, limits: Limits) -> Step:
-        update = functools.partial(self._update, state, loss, limits)
+        update = functools.partial(self.update, state, loss, limits)
         return step_by_rows(update, params, loss, limits, self.tables, self.additive)
 
-    def _update(
+    def update(
         self,
         state: Tree,
         loss: Loss,

@@ -36,7 +36,7 @@ class Snapshot:
 
     @property
     def params(self) -> Tree:
-        """The current parameters."""
+        """The current parameters; with `ema`, their average."""
         return self._run.layout.restore(self._lent(self._run.problem.point(self._run.state).params))
 
     @property
@@ -47,7 +47,7 @@ class Snapshot:
     @property
     def optimizer_state(self) -> Tree:
         """The optimizer's state."""
-        return self._lent(self._run.state.method)
+        return self._lent(self._run.problem.method.optimizer_state(self._run.state.method))
 
     def _lent(self, tree: Tree) -> Tree:
         """A copy, since the next segment overwrites the state."""
@@ -102,7 +102,9 @@ class Snapshot:
         if state is not None:
             new = new._replace(model=fitted("state", state, new.model))
         if optimizer_state is not None:
-            new = new._replace(method=fitted("optimizer_state", optimizer_state, new.method))
+            method = run.problem.method
+            given = fitted("optimizer_state", optimizer_state, method.optimizer_state(new.method))
+            new = new._replace(method=method.with_optimizer_state(new.method, given))
         if data is not None:
             run.problem = self._with_data(run, data)
         # A verdict on the old values says nothing about the new ones, but a stop stands.
