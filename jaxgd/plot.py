@@ -1,5 +1,6 @@
 """Pictures of runs. Each function draws on `ax`, or on new axes, and returns them."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxgd.diagnostics import RateTest
 
 pyplot = require("matplotlib.pyplot", "matplotlib", "plot")
 
-__all__ = ["animate", "fit", "loss", "path", "rate_test", "schedule", "sweep"]
+__all__ = ["animate", "fit", "loss", "metrics", "path", "rate_test", "schedule", "sweep"]
 
 Runs = Result | Sequence[Result] | Mapping[str, Result]
 
@@ -45,6 +46,40 @@ def loss(results: Runs, *, ax: Any = None) -> Any:
             )
     _frame_losses(ax, np.concatenate(in_view))
     ax.set(xlabel="epoch", ylabel="loss")
+    return _with_legend(ax)
+
+
+def metrics(results: Runs, names: str | Sequence[str] | None = None, *, ax: Any = None) -> Any:
+    """The validation metrics with these names, or all of them, at each epoch.
+
+    Several runs are told apart by colour, and their metrics by dashes.
+    """
+    histories = {label: result.history for label, result in _labelled(results).items()}
+    known = sorted({name for each in histories.values() for name in each.validation_metrics})
+    if not known:
+        raise ValueError(
+            "The run has no metrics. Give minimize a validation, and an Extras(evaluate=) that"
+            " returns (value, metrics)."
+        )
+    names = known if names is None else [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"There is no metric {unknown[0]!r}; those recorded are {known}.")
+    ax = _axes(ax)
+    for label, history in histories.items():
+        colour = None
+        for name, dashes in zip(names, itertools.cycle(["-", "--", ":", "-."])):
+            if name in history.validation_metrics:
+                (line,) = ax.plot(
+                    history.epoch,
+                    _drawable(history.validation_metrics[name]),
+                    dashes,
+                    color=colour,
+                    marker="o" * (len(history) < 3),
+                    label=f"{label} validation {_text(name)}".strip() if len(names) > 1 else label,
+                )
+                colour = line.get_color() if len(histories) > 1 else None
+    ax.set(xlabel="epoch", ylabel=f"validation {_text(names[0])}" if len(names) == 1 else "metric")
+    ax.locator_params("x", integer=True)
     return _with_legend(ax)
 
 

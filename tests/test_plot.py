@@ -41,6 +41,25 @@ def test_labels_stay_text_and_axes_are_reused(runs):
     ax.figure.canvas.draw()
 
 
+def test_metrics_are_drawn_under_their_names(runs):
+    names = [r"$\nonsense$", "_hidden"]
+    extras = jaxgd.Extras(evaluate=lambda w: (q(w), dict(zip(names, [w, w > 2]))))
+    result = jaxgd.minimize(
+        q, 0.0, learning_rate=0.25, epochs=3, extras=extras, validation=jaxgd.Validation()
+    )
+    ax = plot.metrics(result)
+    assert_allclose([line.get_ydata() for line in ax.lines], [[1.5, 2.25, 2.625], [0, 1, 1]])
+    assert ax.get_legend_handles_labels()[1] == [r"validation \$\nonsense\$", "validation _hidden"]
+    ax.figure.canvas.draw()
+    ax = plot.metrics({"a": result, "b": result, "none": runs[0]}, names[0])
+    assert ax.get_legend_handles_labels()[1] == ["a", "b"]
+    ax.figure.canvas.draw()
+    with pytest.raises(ValueError, match="no metric 'size'; those recorded"):
+        plot.metrics(result, "size")
+    with pytest.raises(ValueError, match="has no metrics"):
+        plot.metrics(runs)
+
+
 def test_the_animation_ends_on_the_whole_path(runs, tmp_path):
     plot.animate(runs[0], q, frames=3).save(tmp_path / "descent.gif", writer="pillow", dpi=30)
     assert_allclose(
