@@ -76,12 +76,13 @@ def flax_digits(e, epochs):
         order = jax.random.permutation(keys[-1], len(y))
         carry, _ = jax.lax.scan(step, carry, (order[: whole * 64].reshape(-1, 64), keys[:-2]))
         carry, _ = step(carry, (order[whole * 64 :], keys[-2]))
-        now = e.evaluate(carry[0], *e.HELD_OUT, carry[2]), carry[0], carry[2]
-        return (carry, optax.tree.where(now[0] < best[0], now, best)), now[0]
+        value, metrics = e.evaluate(carry[0], *e.HELD_OUT, carry[2])
+        now = -metrics["accuracy"].mean(), carry[0], carry[2]
+        return (carry, optax.tree.where(now[0] < best[0], now, best)), (value, now[0])
 
     loop = (e.START, optimizer.init(e.START), e.STATE), (jnp.inf, e.START, e.STATE)
     (_, best), _ = jax.lax.scan(epoch, loop, jax.random.split(jax.random.key(0), epochs))
-    return e.evaluate(best[1], x, y, best[2])
+    return e.evaluate(best[1], x, y, best[2])[0]
 
 
 def lasso(e):

@@ -30,12 +30,9 @@ def loss(params, x, y, key, state):
     return jaxgd.losses.categorical_cross_entropy(logits, y), state
 
 
-def predict(params, x, state):
-    return Net().apply({"params": params, **state}, x, False)
-
-
 def evaluate(params, x, y, state):
-    return jaxgd.losses.categorical_cross_entropy(predict(params, x, state), y)
+    logits = Net().apply({"params": params, **state}, x, False)
+    return jaxgd.losses.categorical_cross_entropy(logits, y), {"accuracy": logits.argmax(1) == y}
 
 
 def fit():
@@ -47,14 +44,11 @@ def fit():
         batch_size=64,
         epochs=200,
         extras=jaxgd.Extras(key=True, state=STATE, evaluate=evaluate),
-        validation=jaxgd.Validation(HELD_OUT, patience=10),
+        validation=jaxgd.Validation(HELD_OUT, patience=10, highest="accuracy"),
     )
-
-
-def accuracy(result):
-    return (predict(result.params, held_x, result.state).argmax(1) == held_y).mean()
 
 
 if __name__ == "__main__":
     result = fit()
-    print(f"{result.message} Held-out accuracy: {accuracy(result):.3f}")
+    accuracy = result.history.validation_metrics["accuracy"]
+    print(f"{result.message} Best validation accuracy: {accuracy.max():.3f}")
