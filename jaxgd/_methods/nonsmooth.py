@@ -13,6 +13,7 @@ from jaxgd._backend import Array, Scalar, cond, select, while_loop
 from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
 from jaxgd._objective import dilation, kinks
 from jaxgd._objective.dilation import Sample, Walk
+from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss
@@ -21,6 +22,7 @@ from jaxgd._trees import Leaves, Tree, pytree
 
 _MOST_PARAMETERS = 1024  # past this, a walk's moves are too many and too dear
 _FIRST_LOOK = 8  # steps, and then at each doubling; most smooth fits have ended by then
+_FIRST_DEAR_LOOK = 64  # the same for BFGS, which gets far along kinks by itself
 _FIRST_STRIDE = 2**-4  # sizes
 _FINEST = 1e-13  # sizes; a little past what the verdict asks for
 _MOVES_PER_PARAMETER = 4  # in a step; a line takes about two
@@ -38,6 +40,9 @@ class NonsmoothState(NamedTuple):
 @pytree
 class Nonsmooth(Monotone):
     smooth: Monotone
+
+    def start(self, params: Leaves, loss: Loss, limits: Limits) -> Leaves:
+        return self.smooth.start(params, loss, limits)
 
     def begin(self, landscape: Landscape, x: Array) -> NonsmoothState:
         xp = landscape.xp
@@ -63,7 +68,9 @@ class Nonsmooth(Monotone):
         def smoothly(now: tuple[Iterate, NonsmoothState]) -> tuple[Iterate, NonsmoothState]:
             new, smooth = self.smooth.search(state.smooth, landscape, here)
             age = state.age + 1
-            due = ((age >= _FIRST_LOOK) & (age & (age - 1) == 0)) | (new.x == here.x).all()
+            first = _FIRST_DEAR_LOOK if landscape.has_dear_hessian else _FIRST_LOOK
+            is_stuck = self.smooth.is_exhausted(MonotoneState(smooth, *new[1:], True))
+            due = ((age >= first) & (age & (age - 1) == 0)) | is_stuck
             is_barred = lockstep.when(due, lambda _: _is_barred(landscape, new), due & False)
             return new, state._replace(smooth=smooth, age=age, is_walking=is_barred)
 
@@ -74,7 +81,7 @@ class Nonsmooth(Monotone):
 
 def with_kinks(smooth: Monotone, loss: Loss, params: Leaves, limits: Limits) -> Monotone:
     """`smooth` itself, unless the loss may have kinks and a walk could deal with them."""
-    can_walk = limits.prox is None and real_size(params) <= _MOST_PARAMETERS
+    can_walk = limits.prox_penalty is None and real_size(params) <= _MOST_PARAMETERS
     return Nonsmooth(smooth) if can_walk and kinks.may_have_kinks(loss, params) else smooth
 
 
@@ -84,7 +91,12 @@ def _of_smooth(state: MonotoneState) -> MonotoneState:
 
 def _is_barred(landscape: Landscape, here: Iterate) -> Scalar:
     size = kinks.sizes(landscape, here.x, here.value, here.x)
-    return kinks.descent_ends_on_kink(landscape, here.x, here.gradient, size)
+    is_barred = kinks.descent_ends_on_kink(landscape, here.x, here.gradient, size)
+    if not landscape.limits.couples and landscape.limits.prox is None:
+        return is_barred
+    is_barred |= kinks.is_on_kink(landscape, here.x, size)  # that line may leave the constraints
+    within = FeasibleSet(landscape)
+    return is_barred & within.is_met(within.at(here.x))
 
 
 def _walked(
