@@ -101,6 +101,10 @@ def test_positive_parameters_also_with_a_hand_derived_gradient():
 
 keep = lambda w: w
 REFUSED = {  # the rows of the table in docs/features.md
+    "`ema` with jaxgd's own full-batch methods": lambda: fit(extras=Extras(ema=0.9)),
+    "`ema` with `l1` or `prox`": lambda: fit(
+        extras=Extras(ema=0.9), constraints=soft_threshold, learning_rate=0.1
+    ),
     "`grad` with `weights`": lambda: fit(grad=squared_gradient, extras=Extras(weights=np.ones(50))),
     "`weights` with a loss that returns a scalar": lambda: fit(
         lambda *a: squared(*a).mean(), extras=Extras(weights=np.ones(50))
@@ -146,7 +150,7 @@ REFUSED = {  # the rows of the table in docs/features.md
 def test_an_unworkable_combination_is_refused(combination):
     with pytest.raises(
         (ValueError, NotImplementedError),
-        match=r"weights|state|pro[jx]|positive|complex|callbacks|resume|equality",
+        match=r"weights|state|pro[jx]|positive|complex|callbacks|resume|equality|^ema",
     ):
         REFUSED[combination]()
 

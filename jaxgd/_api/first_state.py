@@ -55,7 +55,7 @@ def _where_it_ended(record: Record, prepared: Prepared, fresh: State) -> tuple[S
     loaded = schema.restored_state(prepared.problem.method, record.state, fresh)
     outcome = schema.restored(schema.OUTCOME, record.state, like)
     if loaded is None or outcome is None:
-        raise _differing("parameters, optimizer, model state, path, aux or validation")
+        raise _differing("parameters, optimizer, ema, model state, path, aux or validation")
     return loaded, outcome
 
 

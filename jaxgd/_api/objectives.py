@@ -41,7 +41,12 @@ class ObjectiveBuilder:
             return self.tracer
         plain = Extras(args=extras.args)
         return dataclasses.replace(
-            self.tracer, name="evaluate", loss=extras.evaluate, grad=None, extras=plain
+            self.tracer,
+            name="evaluate",
+            loss=extras.evaluate,
+            grad=None,
+            extras=plain,
+            may_give_metrics=True,
         )
 
     def build(self, tracer: LossTracer, source: Source) -> Objective:

@@ -39,7 +39,7 @@ def load(directory: str | os.PathLike[str], like: Tree = None) -> Result:
     arrays = saved.arrays
     outcome = Outcome(**schema.fields(schema.OUTCOME, arrays))
     outcome = outcome._replace(params=list(schema.below(arrays, "outcome/params").values()))
-    columns = ("scalars", "aux", "validation", "params")
+    columns = ("scalars", "aux", "validation", "metrics", "params")
     history = {name: schema.below(arrays, f"history/{name}") for name in columns}
     history["params"] = history["params"] and list(history["params"].values())
     record = Record(

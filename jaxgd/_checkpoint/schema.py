@@ -12,11 +12,13 @@ import numpy as np
 
 from jaxgd._backend import is_key, to_host
 from jaxgd._loop.state import State
+from jaxgd._loop.validation import has_same_metrics
 from jaxgd._methods.averaged_adam import AveragedAdam
 from jaxgd._methods.bfgs import BFGS
 from jaxgd._methods.contract import Method
 from jaxgd._methods.gauss_newton import GaussNewton
 from jaxgd._methods.lbfgs import LBFGS
+from jaxgd._methods.moving_average import MovingAverage
 from jaxgd._methods.newton import Newton
 from jaxgd._methods.nonsmooth import Nonsmooth
 from jaxgd._methods.proximal_gradient import ProximalGradient
@@ -166,6 +168,13 @@ _NONSMOOTH: Table = {
     "nonsmooth/is_fruitless": "method.search.is_fruitless",
     "nonsmooth/walk": "method.search.walk",
 }
+_EMA: Table = {
+    "ema/steps": "method.steps",
+    "ema/decay": "method.decay",
+    "ema/average": "method.average",
+    "ema/lag": "method.lag",
+    "ema/last_used": "method.last_used",
+}
 # A run can go on without these: where a save lacks one, or has another shape, it starts afresh.
 _OPTIONAL = (
     "rule",
@@ -189,11 +198,18 @@ def state_table(method: Method) -> Table:
         return {
             name: inside(path) for name, path in state_table(method.smooth).items()
         } | _NONSMOOTH
+    if isinstance(method, MovingAverage):
+        table = _METHODS[type(method.inner)]
+        return _STATE | {n: p.replace("method", "method.inner") for n, p in table.items()} | _EMA
     return _STATE | _METHODS[type(method)]
 
 
 def restored_state(method: Method, arrays: Arrays, fresh: State) -> State | None:
     """One of jaxgd's full-batch methods starts afresh from the point that another had reached."""
+    if not has_same_metrics(lambda part: below(arrays, f"history/{part}"), fresh.history):
+        return None
+    if ("ema/steps" in arrays) != isinstance(method, MovingAverage):
+        return None
     state = restored(state_table(method), arrays, fresh)
     was_monotone = any(name.startswith(_FULL_BATCH) for name in arrays)
     if state is None and method.traits.is_monotone and was_monotone:

@@ -34,8 +34,10 @@ def _outcome(problem: Problem, state: State) -> tuple[Outcome, Scalar]:
     status = xp.where(state.status <= RUNNING, np.int32(Status.BUDGET), state.status)
     if problem.held_out is not None:
         lowest = trend.lowest_validation
-        earlier = xp.isfinite(lowest) & ~(problem.validate(state, point) <= lowest)
-        if problem.held_out.rows is None:
+        score = problem.held_out.score(problem.validate(state, point))
+        is_as_good = problem.held_out.prefers_last(score, lowest, status == Status.CONVERGED)
+        earlier = xp.isfinite(lowest) & ~is_as_good
+        if problem.held_out.rows is None and problem.held_out.watched is None:
             earlier &= status != Status.CONVERGED
         point = select(earlier, state.best, point)
         status = xp.where(earlier & (status == Status.CONVERGED), np.int32(Status.STOPPED), status)

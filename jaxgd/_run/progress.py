@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd._result.history import latest_validation
 from jaxgd._run.driver import Hook, Run
 
 _DELAY_SECONDS = 1.0
@@ -13,6 +14,14 @@ _DELAY_SECONDS = 1.0
 
 def is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _notes(run: Run) -> dict[str, str]:
+    sign = run.problem.settings.sign
+    if not np.isfinite(loss := sign * float(run.state.trend.previous)):
+        return {}
+    validation = latest_validation(run.state.history, run.clock.epoch, sign)
+    return {"loss": f"{loss:.6g}"} | {name: f"{value:.4g}" for name, value in validation.items()}
 
 
 class Progress(Hook):
@@ -28,8 +37,8 @@ class Progress(Hook):
             from tqdm.auto import tqdm  # slow to import, and most runs end before they need it
 
             self._bar = tqdm(total=run.end, initial=step, unit="step", unit_scale=True)
-        if np.isfinite(loss := float(run.state.trend.previous)):
-            self._bar.set_postfix(loss=f"{run.problem.settings.sign * loss:.6g}", refresh=False)
+        if notes := _notes(run):
+            self._bar.set_postfix(notes, refresh=False)
         self._bar.update(step - self._bar.n)
 
     def __exit__(self, *error: Any) -> None:

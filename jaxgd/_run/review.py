@@ -57,7 +57,9 @@ def _postponed(problem: Problem, state: State, condition: Scalar, passes: int) -
 def verdict(problem: Problem, state: State) -> Report:
     trend, is_monotone = state.trend, problem.method.traits.is_monotone
     stuck = _is_level(problem, state) | _is_without_gain(state)
-    resolutions = problem.settings.resolutions
+    resolutions, params = problem.settings.resolutions, problem.point(state).params
+    if problem.method.traits.lags:  # that point may still be on its way to steps that are stuck
+        stuck &= l1_norm(difference(params, state.params)) <= 4 * max(resolutions) * l1_norm(params)
     standard = Standard(
         tol=problem.tolerance,
         resolutions=list(resolutions if len(set(resolutions)) > 1 else resolutions[:1]),
@@ -67,7 +69,7 @@ def verdict(problem: Problem, state: State) -> Report:
         exhausted=stuck & is_monotone,
         seeks_lower=is_monotone,
     )
-    params, on_host = problem.point(state).params, problem.settings.algebra_on_host
+    on_host = problem.settings.algebra_on_host
     report = check_if_feasible(problem.loss(state), problem.limits, params, standard, on_host)
     return problem.fetch(report)
 
