@@ -71,8 +71,12 @@ def test_variational():
 
 
 def test_flax_digits():
-    result = research("flax_digits").fit()
-    assert result.status == Status.STOPPED and research("flax_digits").accuracy(result) > 0.96
+    e = research("flax_digits")
+    result = e.fit()
+    logits = e.Net().apply({"params": result.params, **result.state}, e.held_x, False)
+    accuracy = np.mean(np.argmax(logits, 1) == e.held_y)
+    assert result.status == Status.STOPPED and accuracy > 0.96
+    assert_allclose(result.history.validation_metrics["accuracy"].max(), accuracy, rtol=1e-6)
 
 
 def test_lasso():

@@ -96,11 +96,21 @@ def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) ->
         builder = ObjectiveBuilder(tracer, cost, batching, placement)
         on_batches, on_all_rows = builder.on_batches(source), builder.on_all_rows(source)
         evaluation = builder.evaluation(source)
-        held_out, held_out_sources = held_out_of(builder, validation)
+        held_out, held_out_sources = held_out_of(builder, validation, evaluation)
         rows = source.rows(placement, split=batching.is_full)
         loss = Loss(on_all_rows, rows, context)
         method, for_batch = MethodBuilder(
-            optimizer, rate, layout, params, limits, loss, exact, source, batching, placement
+            optimizer,
+            rate,
+            extras.ema,
+            layout,
+            params,
+            limits,
+            loss,
+            exact,
+            source,
+            batching,
+            placement,
         ).build(on_batches)
 
     on_batches, on_all_rows, evaluation, method, limits, start = placement.put(

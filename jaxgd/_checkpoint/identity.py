@@ -22,6 +22,7 @@ from jaxgd._checkpoint.data_identity import (
 from jaxgd._checkpoint.schema import on_host
 from jaxgd._data.source import Source
 from jaxgd._loop.problem import Problem
+from jaxgd._methods.moving_average import MovingAverage
 from jaxgd._objective.loss import ONE_ROW
 from jaxgd._run.driver import Run
 from jaxgd._staging.fingerprint import fingerprint
@@ -35,6 +36,7 @@ _TRIAL_STEPS = 2
 def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
     """Of a run that has not yet begun."""
     problem, state, batching = run.problem, run.state, run.problem.batching
+    method, held_out = problem.method, problem.held_out
     trial = dataclasses.replace(run, end=0)
     trial.advance(run.clock.step + _TRIAL_STEPS)
     with like_xla():
@@ -52,6 +54,8 @@ def identify(run: Run, sources: list[Source]) -> dict[str, Any]:
             "seed": on_host(state.origin.seed).tolist(),
             "batching": [batching.size, batching.shuffle, batching.drop_last],
             "direction": problem.settings.sign,
+            "ema": f"{float(method.decay):.7g}" if isinstance(method, MovingAverage) else None,
+            "watched metric": list(held_out.watched or ()) if held_out else [],
         },
         # The operations that a function traces to are comparable only under the same software.
         "software": [

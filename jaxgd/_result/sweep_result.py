@@ -53,12 +53,13 @@ class SweepResult(Result):
 
     @property
     def best_index(self) -> int:
-        """The run with the best validation loss if there is one, else the best loss."""
+        """The run with the best watched metric, then the best validation loss or else loss."""
         scores = np.asarray(self._record.outcome.loss)
         if (validation := self.history.validation_loss) is not None:
             scores = np.fmin.reduce(self._notes.sign * validation, -1, initial=np.inf)
         failed = (self.status == Status.STALLED, self.status == Status.DIVERGED)
-        return int(np.lexsort((scores, *failed))[0])
+        watched = np.asarray(self._record.last_state().trend.lowest_validation)
+        return int(np.lexsort((scores, watched, *failed))[0])
 
     @property
     def best(self) -> Result:

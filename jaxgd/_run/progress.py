@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd._result.history import latest_validation
 from jaxgd._run.driver import Hook, Run
 
 _DELAY_SECONDS = 1.0
@@ -28,7 +29,7 @@ class Bar(contextlib.AbstractContextManager["Bar"]):
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due
 
-    def show(self, done: float, total: int, **notes: str) -> None:
+    def show(self, done: float, total: int, notes: dict[str, str] | None = None) -> None:
         if not self.is_due:
             return
         if self._bar is None:
@@ -44,15 +45,21 @@ class Bar(contextlib.AbstractContextManager["Bar"]):
             self._bar.close()
 
 
+def _notes(run: Run) -> dict[str, str]:
+    sign = run.problem.settings.sign
+    if not np.isfinite(loss := sign * float(run.state.trend.previous)):
+        return {}
+    validation = latest_validation(run.state.history, run.clock.epoch, sign)
+    return {"loss": f"{loss:.6g}"} | {name: f"{value:.4g}" for name, value in validation.items()}
+
+
 class Progress(Hook):
     def __init__(self, at_once: bool) -> None:
         self._bar = Bar("step", at_once)
 
     def after_segment(self, run: Run) -> None:
         if self._bar.is_due:
-            loss = run.problem.settings.sign * float(run.state.trend.previous)
-            notes = {"loss": f"{loss:.6g}"} if np.isfinite(loss) else {}
-            self._bar.show(run.clock.step, run.end, **notes)
+            self._bar.show(run.clock.step, run.end, _notes(run))
 
     def __exit__(self, *error: Any) -> None:
         self._bar.__exit__()
