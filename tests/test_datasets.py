@@ -116,13 +116,17 @@ def test_frames_are_matched_by_column_and_weights_go_with_their_data_sets():
 
 def test_each_fold_is_validated_on_its_own_rows():
     held_out = [(x[n - 1 :], y[n - 1 :]) for x, y, n in zip(X, Y, LENGTHS)]
-    options = {"learning_rate": [0.01, 0.1], "epochs": 5}
-    runs = sweep(by_rows, START, datasets=RAGGED, validation=Validation(held_out), **options)
+    evaluate = jaxgd.per_example(lambda *a: (squared(*a), {"error": abs(residual(*a))}))
+    options = {"epochs": 5, "extras": Extras(evaluate=evaluate)}
+    each = {"datasets": RAGGED, "validation": Validation(held_out)}
+    runs = sweep(by_rows, START, learning_rate=[0.01, 0.1], **each, **options)
     assert list(runs.to_frame().loc[8, ["learning_rate", "dataset"]]) == [0.1, 2]
     alone = minimize(
-        by_rows, START, RAGGED[2], learning_rate=0.1, epochs=5, validation=Validation(held_out[2])
+        by_rows, START, RAGGED[2], learning_rate=0.1, validation=Validation(held_out[2]), **options
     )
     assert_allclose(runs[8].history.validation_loss, alone.history.validation_loss, rtol=1e-5)
+    errors = [run.history.validation_metrics["error"] for run in (runs[8], alone)]
+    assert_allclose(*errors, rtol=1e-5)
     assert_allclose(runs[8].params, alone.params, rtol=1e-5)
 
 
