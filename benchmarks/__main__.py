@@ -39,6 +39,7 @@ SUITES = {
     "quasi_newton": ["physics_informed", "large_functions", "dear_gradients", "small_functions"],
     "kinks": ["kinks"],
     "constrained": ["constrained"],
+    "many_fits": ["many_fits"],
     "scripts": ["examples"],
     "scaling": ["from_disk", "from_a_loader", "sparse_features", "checkpoints", "growth"],
 }

@@ -11,10 +11,9 @@ from jax.sharding import NamedSharding
 from jaxgd import _checks as checks
 from jaxgd._api.call import Call
 from jaxgd._api.first_state import first_state
-from jaxgd._api.prepare import Prepared, prepare
+from jaxgd._api.prepare import Prepared, notes_of, prepare
 from jaxgd._checkpoint.saving import Saving, checked_checkpoint
 from jaxgd._loop.state import State
-from jaxgd._methods.choice import is_own_method
 from jaxgd._result.messages import Notes
 from jaxgd._result.record import Record
 from jaxgd._result.result import Result
@@ -48,20 +47,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         checked_checkpoint(options.checkpoint),
     )
     prepared = prepare(call, None if options.resume is None else options.resume._record.clock)
-    loader = prepared.sources[0].loader
-    limits = prepared.problem.limits
-    notes = Notes(
-        sign=call.sign,
-        exact=prepared.problem.is_exact,
-        has_verdict=prepared.problem.tolerance is not None,
-        own_method=is_own_method(call.optimizer, call.learning_rate),
-        plain_descent=call.optimizer is None,
-        default_budget=prepared.budget.is_default,
-        needs_rate=limits.prox_penalty is not None and not prepared.problem.is_exact,
-        constraint_names=limits.relations.names if limits.relations else (),
-        can_go_on=loader is None or not loader.one_shot,
-        data_names=prepared.sources[0].dataset.names,
-    )
+    notes = notes_of(call, prepared)
     is_traced = prepared.problem.settings.is_traced
     if is_traced:
         _refuse_what_needs_the_host(prepared, options)

@@ -37,7 +37,12 @@ def is_unfinished(state: State, end: Scalar) -> Scalar:
 
 def run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outcome]:
     """A run with no hooks and no pauses, which is all that `jit` and `vmap` allow."""
+    # How long a search takes varies widely, and a CPU gains little from many at once.
+    is_uneven = problem.method.traits.is_monotone and problem.on_all_rows.platform == "cpu"
+    return (_run_in_groups if is_uneven else _run_whole)(problem, state, end)
 
+
+def _run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outcome]:
     def segment(now: State) -> State:
         # The origin stays out of the carry, so that a seed shared by all runs remains so.
         now = advance(problem, now._replace(origin=state.origin), end, end, donate=False)
@@ -45,6 +50,9 @@ def run_whole(problem: Problem, state: State, end: Scalar) -> tuple[State, Outco
 
     last = while_loop(lambda now: is_unfinished(now, end), segment, state.without_origin())
     return finish(problem, last._replace(origin=state.origin))
+
+
+_run_in_groups = lockstep.in_small_groups(_run_whole)
 
 
 @dataclasses.dataclass
@@ -140,6 +148,11 @@ class Hook(contextlib.AbstractContextManager[Any]):
         pass
 
 
+def next_length(length: int, taken: int, seconds: float) -> int:
+    """Steps for the next segment, after one that was allowed `length`."""
+    return max(1, min(int(taken * _SEGMENT_SECONDS / seconds), length * _FASTEST_GROWTH, 2**30))
+
+
 def drive(run: Run, hooks: Sequence[Hook]) -> None:
     """Where segments end depends on the time, but the numbers do not."""
     length = 1
@@ -148,8 +161,7 @@ def drive(run: Run, hooks: Sequence[Hook]) -> None:
     while run.state.status == RUNNING and (step := run.clock.step) < run.end:
         began = time.perf_counter()
         run.advance(min(step + length, run.end, *(hook.next_stop(run) for hook in hooks)))
-        fits = int((run.clock.step - step) * _SEGMENT_SECONDS / (time.perf_counter() - began))
-        length = run.agreed(max(1, min(fits, length * _FASTEST_GROWTH, 2**30)))
+        length = run.agreed(next_length(length, run.clock.step - step, time.perf_counter() - began))
         run.review()
         for hook in hooks:
             hook.after_segment(run)
