@@ -9,7 +9,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from jaxgd import _checks as checks
-from jaxgd._api.call import Call
+from jaxgd._api.call import Call, checked_extras
 from jaxgd._api.first_state import first_state
 from jaxgd._api.prepare import Prepared, prepare
 from jaxgd._checkpoint.saving import Saving, checked_checkpoint
@@ -18,6 +18,7 @@ from jaxgd._methods.choice import is_own_method
 from jaxgd._result.messages import Notes
 from jaxgd._result.record import Record
 from jaxgd._result.result import Result
+from jaxgd._result.terms import Terms
 from jaxgd._run import failures
 from jaxgd._run.callbacks import Calling, checked_callbacks
 from jaxgd._run.debugging import Debugging
@@ -60,6 +61,7 @@ def execute(call: Call, options: RunOptions) -> Result:
         can_go_on=loader is None or not loader.one_shot,
         data_names=prepared.sources[0].dataset.names,
     )
+    terms = terms_of(call, prepared)
     is_traced = prepared.problem.settings.is_traced
     if is_traced:
         _refuse_what_needs_the_host(prepared, options)
@@ -69,9 +71,9 @@ def execute(call: Call, options: RunOptions) -> Result:
         if is_traced:
             state, outcome = run_differentiably(prepared.problem, state, end)
             record = Record.of(prepared.layout, state, outcome, Diagnosis(), {})
-            return Result(record.without_infinities(), notes)
+            return Result(record.without_infinities()._replace(terms=terms), notes)
         record = _on_host(call, prepared, state, int(end), options, notes)
-    result = Result(_with_user_shardings(record, call.params), notes)
+    result = Result(_with_user_shardings(record, call.params)._replace(terms=terms), notes)
     out_of_steps = notes.default_budget or result.steps == MOST_STEPS
     if result.status in (Status.DIVERGED, Status.STALLED) or (
         result.status == Status.BUDGET and out_of_steps
@@ -82,6 +84,11 @@ def execute(call: Call, options: RunOptions) -> Result:
             failures.attach(error, result)
             raise
     return result
+
+
+def terms_of(call: Call, prepared: Prepared) -> Terms:
+    problem = prepared.problem
+    return Terms.of(problem.limits, checked_extras(call), not problem.batching.is_full)
 
 
 def _refuse_what_needs_the_host(prepared: Prepared, options: RunOptions) -> None:

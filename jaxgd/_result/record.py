@@ -10,6 +10,7 @@ import numpy as np
 from jaxgd._backend import Array, Scalar, namespace
 from jaxgd._loop.state import Clock, State
 from jaxgd._objective.layout import Layout
+from jaxgd._result.terms import Terms
 from jaxgd._staging.settings import lenient
 from jaxgd._trees import Leaves, Tree
 from jaxgd._verdict.diagnosis import Diagnosis
@@ -34,6 +35,7 @@ class Record(NamedTuple):
     diagnosis: Diagnosis
     metrics: Metrics
     state: State | dict[str, np.ndarray]  # for `resume`: without the history, or as it was saved
+    terms: Terms | None = None  # for `uncertainty`; a checkpoint does not save them
 
     @classmethod
     def of(

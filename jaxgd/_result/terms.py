@@ -1,0 +1,97 @@
+"""What a result remembers of its constraints and extras, so that its loss can be rebuilt."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._backend import Array, namespace
+from jaxgd._data.arrays import as_numeric
+from jaxgd._objective.limits import Limits
+from jaxgd._options import Extras
+from jaxgd._trees import Tree, detached, pytree, static
+
+# Elements. A larger array is data: a result must not keep it alive, nor repeat it for each run.
+LARGEST_KEPT = 2**14
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """An argument that must not become an array on leaving `jit`."""
+
+    value: int | str
+
+
+@pytree
+class Terms:
+    """None stands for something that could not be kept."""
+
+    bounded: Limits | None  # with the largest floats for infinity, which `jax_debug_infs` trips on
+    inputs: tuple[Tree, Array | None] | None  # `args` and `weights`
+    aux: bool = static()
+    chunk_size: int | None = static()
+    is_random: bool = static()  # the loss takes a key, the step or state
+    is_mapped: bool = static()  # by `project` or `prox`
+    in_batches: bool = static()
+
+    @classmethod
+    def of(cls, limits: Limits, extras: Extras, in_batches: bool) -> "Terms":
+        weights = None if extras.weights is None else as_numeric("weights", extras.weights)
+        inputs = extras.args, weights
+        return cls(
+            bounded=detached(_finite(dataclasses.replace(limits, prox=None, prox_penalty=None))),
+            inputs=jax.tree.map(_kept, inputs) if _is_plain(inputs) else None,
+            aux=extras.aux,
+            chunk_size=extras.chunk_size,
+            is_random=bool(extras.key or extras.step or extras.state is not None),
+            is_mapped=limits.prox is not None,
+            in_batches=in_batches,
+        )
+
+    @property
+    def limits(self) -> Limits | None:
+        """Of a result on the host."""
+        if self.bounded is None:
+            return None
+        infinite = lambda x: np.where(abs(x) < np.finfo(x.dtype).max, x, np.copysign(np.inf, x))
+        return _with_bounds(self.bounded, infinite)
+
+    @property
+    def extras(self) -> Extras | None:
+        if self.inputs is None:
+            return None
+        is_setting = lambda node: isinstance(node, _Setting)
+        plain = lambda node: node.value if is_setting(node) else node
+        args, weights = jax.tree.map(plain, self.inputs, is_leaf=is_setting)
+        return Extras(args=args, weights=weights, aux=self.aux, chunk_size=self.chunk_size)
+
+
+def _finite(limits: Limits) -> Limits:
+    largest = lambda x: jnp.finfo(x.dtype).max
+    return _with_bounds(limits, lambda x: namespace(x).clip(x, -largest(x), largest(x)))
+
+
+def _with_bounds(limits: Limits, change: Any) -> Limits:
+    lower, upper = jax.tree.map(change, (limits.lower, limits.upper))
+    return dataclasses.replace(limits, lower=lower, upper=upper)
+
+
+def _is_plain(node: Tree) -> bool:
+    """Whether it is small, and sure to survive `jit` and `pickle`."""
+    if type(node) is dict:
+        return all(type(key) is str and _is_plain(value) for key, value in node.items())
+    if type(node) in (tuple, list):
+        return len(node) <= LARGEST_KEPT and all(map(_is_plain, node))
+    if isinstance(node, jax.Array | np.ndarray | np.generic):
+        is_numeric = isinstance(node.dtype, np.dtype) and node.dtype.kind in "biufc"
+        return is_numeric and node.dtype.isnative and node.size <= LARGEST_KEPT
+    return node is None or type(node) in (bool, int, float, str)
+
+
+def _kept(leaf: Any) -> Any:
+    if isinstance(leaf, int | str):
+        return _Setting(leaf)
+    return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
