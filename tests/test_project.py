@@ -27,7 +27,7 @@ LAYERS = [
     "_run",
     "_checkpoint",
     "_api",
-    "diagnostics",
+    "diagnostics _uncertainty",
     "estimators plot __init__",
 ]
 
