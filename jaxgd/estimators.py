@@ -6,6 +6,7 @@ Columns are standardised internally; coefficients and penalties are in the user'
 import dataclasses
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -14,11 +15,14 @@ import numpy as np
 
 from jaxgd import losses, stop
 from jaxgd._api.minimize import minimize
+from jaxgd._backend import namespace
 from jaxgd._data.buffers import converted
 from jaxgd._loss_forms import per_example
 from jaxgd._optional import require
 from jaxgd._options import Constraints, Extras
 from jaxgd._status import Status
+from jaxgd._uncertainty.api import uncertainty
+from jaxgd._uncertainty.table import Uncertainty
 from jaxgd._warnings import ConvergenceWarning, outside_level
 
 require("sklearn", "scikit-learn", "sklearn")
@@ -133,9 +137,26 @@ class _LinearModel(BaseEstimator):
         }
         self._resumable, self._rows_seen, self._weight_seen = False, 0, 0.0
 
+    @property
+    def _spread(self) -> np.ndarray:
+        return self._columns.spread.reshape(-1, *[1] * self._params["b"].ndim)
+
+    def _row_loss(self, linear: jax.Array, y: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _loss(self, emphasis: np.ndarray | None = None) -> per_example:
+        ridge, has_ridge = (self.l2 / self._spread**2).astype(self._params["w"].dtype), self.l2 > 0
+
+        @per_example
+        def loss(p: Any, x: Any, y: Any, **_: Any) -> Any:
+            value = self._row_loss(x @ p["w"] + p["b"], y)
+            value = value if emphasis is None else value * emphasis
+            return value + jnp.sum(ridge * p["w"] ** 2) / 2 if has_ridge else value
+
+        return loss
+
     def _descend(
         self,
-        row_loss: Any,
         X: Any,
         y: np.ndarray,
         weights: Any,
@@ -145,19 +166,12 @@ class _LinearModel(BaseEstimator):
     ) -> None:
         """`unit` is what the targets were divided by."""
         dtype = self._params["w"].dtype
-        spread = self._columns.spread.reshape(-1, *[1] * self._params["b"].ndim)
-        ridge, has_ridge = (self.l2 / spread**2).astype(dtype), self.l2 > 0
+        spread = self._spread
         # `minimize` scales weights to a mean of one. This makes that the mean over all calls.
         weight = len(y) if weights is None else weights.sum()
         self._rows_seen, self._weight_seen = self._rows_seen + len(y), self._weight_seen + weight
         emphasis = np.full(1, weight / len(y) * self._rows_seen / self._weight_seen, dtype)
-
-        @per_example
-        def loss(p: Any, x: Any, y: Any, **_: Any) -> Any:
-            value = row_loss(x @ p["w"] + p["b"], y)
-            value = value * emphasis if partial else value
-            return value + jnp.sum(ridge * p["w"] ** 2) / 2 if has_ridge else value
-
+        loss = self._loss(emphasis if partial else None)
         if partial:  # `step` marks the loss as stochastic: these rows are not all there are
             options = {"resume": self.result_ if self._resumable else None, "stop": None}
         elif self.batch_size is None and len(y) <= _PADDED_UP_TO:
@@ -189,6 +203,31 @@ class _LinearModel(BaseEstimator):
             if not abs(table[:, [column]]).sum():  # the method's own rounding may have moved it
                 self.coef_[..., column] = 0
         self.intercept_ = self._params["b"].astype(float) * unit - self.coef_ @ self._columns.centre
+
+    def _uncertainty(
+        self, X: Any, y: np.ndarray, weights: Any, kind: Any, clusters: Any, unit: float
+    ) -> tuple[Uncertainty, Callable[[Any], tuple[jax.Array, jax.Array]]]:
+        """Of the standardised problem; and the map from that to `coef_` and `intercept_`."""
+        dtype, centre = self._params["w"].dtype, self._columns.centre
+        data = self._columns.apply(X, dtype), y.astype(dtype)
+        options = {"kind": kind, "clusters": clusters, "extras": Extras(weights=weights)}
+        with jax.enable_x64(True):
+            found = uncertainty(self._loss(), self.result_, data, **options)
+
+        def in_user_units(p: Any) -> tuple[jax.Array, jax.Array]:
+            coef = (p["w"] * (unit / self._spread)).T
+            return coef, p["b"] * np.float64(unit) - coef @ centre
+
+        return found, in_user_units
+
+    def _table(self, found: Uncertainty, function: Any, classes: Any = None) -> Uncertainty:
+        """`function` gives `coef_` and `intercept_`, which have a row for each of any `classes`."""
+        numbered = [f"x{column}" for column in range(self.n_features_in_)]
+        columns = list(getattr(self, "feature_names_in_", numbered))
+        prefixes = [""] if classes is None else [f"{label}: " for label in classes]
+        names = [prefix + name for prefix in prefixes for name in columns]
+        names += [prefix + "intercept" for prefix in prefixes]
+        return found.of(lambda p: dict(zip(("coef", "intercept"), function(p))), names)
 
     def _linear(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coef_")
@@ -229,6 +268,32 @@ class GDRegressor(RegressorMixin, _LinearModel):
         """The fitted values."""
         return self._linear(X)
 
+    def uncertainty(
+        self, X: Any, y: Any, sample_weight: Any = None, *, kind: Any = None, clusters: Any = None
+    ) -> Uncertainty:
+        """The table of `coef_` and `intercept_`, given what `fit` was given.
+
+        `kind` and `clusters` are as for [`uncertainty`][jaxgd.uncertainty]. The default is
+        `"residual"`, as in ordinary least squares; with `l2` or clusters it is `"sandwich"`.
+        """
+        check_is_fitted(self, "coef_")
+        X, y = validate_data(self, X, y, reset=False, y_numeric=True, **_TABLE)
+        centre, unit = float(self._targets.centre), float(self._targets.spread)
+        kind = kind or ("sandwich" if self.l2 or clusters is not None else "residual")
+        weights, targets = _checked_weights(sample_weight, y), (y.astype(float) - centre) / unit
+        if kind == "likelihood":
+            raise ValueError("A squared error has no known variance. Use 'residual' or 'sandwich'.")
+        found, in_user_units = self._uncertainty(X, targets, weights, kind, clusters, unit)
+
+        def reported(p: Any) -> tuple[jax.Array, jax.Array]:
+            coef, intercept = in_user_units(p)
+            return coef, intercept + centre
+
+        return self._table(found, reported)
+
+    def _row_loss(self, linear: jax.Array, y: jax.Array) -> jax.Array:
+        return losses.half_mean_squared_error(linear, y)
+
     def _fit(self, X: Any, y: Any, sample_weight: Any, first: bool, partial: bool) -> Self:
         X, y = validate_data(self, X, y, reset=first, y_numeric=True, **_TABLE)
         weights = _checked_weights(sample_weight, y)
@@ -236,14 +301,7 @@ class GDRegressor(RegressorMixin, _LinearModel):
             self._begin(X, weights, ())
             self._targets = _Scaling.of(y, weights, self.fit_intercept)
         centre, unit = float(self._targets.centre), float(self._targets.spread)
-        self._descend(
-            losses.half_mean_squared_error,
-            X,
-            (y.astype(float) - centre) / unit,
-            weights,
-            unit,
-            partial,
-        )
+        self._descend(X, (y.astype(float) - centre) / unit, weights, unit, partial)
         self.intercept_ += centre
         return self
 
@@ -299,6 +357,27 @@ class GDClassifier(ClassifierMixin, _LinearModel):
         best = self._class_logits(X).argmax(1)
         return self.classes_[best]
 
+    def uncertainty(
+        self, X: Any, y: Any, sample_weight: Any = None, *, kind: Any = None, clusters: Any = None
+    ) -> Uncertainty:
+        """The table of `coef_` and `intercept_`, given what `fit` was given.
+
+        `kind` and `clusters` are as for [`uncertainty`][jaxgd.uncertainty]. The default is
+        `"likelihood"`; with `l2`, `class_weight` or clusters it is `"sandwich"`.
+        """
+        check_is_fitted(self, "coef_")
+        X, y = validate_data(self, X, y, reset=False, **_TABLE)
+        if len(unknown := np.setdiff1d(y, self.classes_)):
+            raise ValueError(f"y has the label {unknown[0]}, which is not among classes.")
+        if kind == "residual":
+            raise ValueError("A log loss has no residuals. Use 'likelihood' or 'sandwich'.")
+        is_plain = not self.l2 and self.class_weight is None and clusters is None
+        kind = kind or ("likelihood" if is_plain else "sandwich")
+        labels, weights = self.classes_.searchsorted(y), self._weights(y, sample_weight, False)
+        found, in_user_units = self._uncertainty(X, labels, weights, kind, clusters, 1.0)
+        reported = lambda p: self._by_class(*in_user_units(p))
+        return self._table(found, reported, None if len(self.classes_) == 2 else self.classes_)
+
     def _class_logits(self, X: Any) -> np.ndarray:
         logits = self._linear(X)
         return np.c_[np.zeros(len(logits)), logits] if len(self.classes_) == 2 else logits
@@ -314,11 +393,7 @@ class GDClassifier(ClassifierMixin, _LinearModel):
         if partial and len(unknown := np.setdiff1d(y, known)):
             raise ValueError(f"y has the label {unknown[0]}, which is not among classes.")
         self.classes_: np.ndarray = known
-        labels, weights = known.searchsorted(y), _checked_weights(sample_weight, y)
-        if self.class_weight is not None:
-            seen = {"y": known} if partial else {"y": y, "sample_weight": weights}
-            by_class = compute_class_weight(self.class_weight, classes=known, **seen)[labels]
-            weights = by_class if weights is None else by_class * weights
+        labels, weights = known.searchsorted(y), self._weights(y, sample_weight, partial)
         binary = len(known) == 2
         if first:
             # Without a penalty the first class's logit can be zero, which makes the answer unique.
@@ -326,24 +401,41 @@ class GDClassifier(ClassifierMixin, _LinearModel):
 
         watches = self.batch_size is None and not (self.l1 or self.l2)
         rule = stop.converged() | stop.target_loss(_SEPARATED) if watches else stop.converged()
-        pinned = 0 if binary else len(known) - len(self._params["b"])
-        multinomial = lambda logits, y: losses.categorical_cross_entropy(
-            jnp.pad(logits, (pinned, 0)), y
-        )
-        row_loss = _log_loss if binary else multinomial
-        self._descend(row_loss, X, labels, weights, 1.0, partial, stop=rule)
+        self._descend(X, labels, weights, 1.0, partial, stop=rule)
         if self.result_.status == Status.STOPPED:
             message = (
                 "The classes are separable, so the coefficients have no limit. Set l2 above 0."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=outside_level())
-        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
-        if not binary:  # adding the same to every class changes nothing, so pick the centred answer
-            self.coef_ = np.pad(self.coef_, ((pinned, 0), (0, 0)))
-            self.intercept_ = np.pad(self.intercept_, (pinned, 0))
-            self.intercept_ -= self.intercept_.mean()
-            self.coef_ -= 0 if self.l1 else self.coef_.mean(0)
+        self.coef_, self.intercept_ = self._by_class(self.coef_, self.intercept_)
         return self
+
+    def _weights(self, y: np.ndarray, sample_weight: Any, partial: bool) -> np.ndarray | None:
+        weights, known = _checked_weights(sample_weight, y), self.classes_
+        if self.class_weight is None:
+            return weights
+        seen = {"y": known} if partial else {"y": y, "sample_weight": weights}
+        by_class = compute_class_weight(self.class_weight, classes=known, **seen)
+        return by_class[known.searchsorted(y)] * (1 if weights is None else weights)
+
+    @property
+    def _pinned(self) -> int:
+        """Classes, of three or more, whose logit is held at zero."""
+        return len(self.classes_) - len(self._params["b"])
+
+    def _row_loss(self, linear: jax.Array, y: jax.Array) -> jax.Array:
+        if len(self.classes_) == 2:
+            return _log_loss(linear, y)
+        return losses.categorical_cross_entropy(jnp.pad(linear, (self._pinned, 0)), y)
+
+    def _by_class(self, coef: Any, intercept: Any) -> tuple[Any, Any]:
+        """Adding the same to every class changes nothing, so this picks the centred answer."""
+        xp = namespace(coef, intercept)
+        if len(self.classes_) == 2:
+            return xp.atleast_2d(coef), xp.atleast_1d(intercept)
+        coef = xp.pad(coef, ((self._pinned, 0), (0, 0)))
+        intercept = xp.pad(intercept, (self._pinned, 0))
+        return coef if self.l1 else coef - coef.mean(0)[None], intercept - intercept.mean()
 
 
 def _log_loss(logit: jax.Array, label: jax.Array) -> jax.Array:
