@@ -3,6 +3,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import load_iris
@@ -152,3 +153,49 @@ def test_a_column_that_is_constant_up_to_rounding_gets_zero(kind, dtype):
 def test_a_small_spread_around_a_large_value_is_not_rounding():
     x, y = regression(200, 1, noise=0)
     assert_allclose(GDRegressor().fit(x + 1e12, y).coef_, 1, rtol=1e-3)
+
+
+def _survey():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"age": rng.normal(40, 9, 300), "income": rng.normal(5e4, 1e4, 300)})
+    signal = 0.05 * (x.age - 40) - 1e-4 * (x.income - 5e4) + rng.logistic(size=300)
+    return x, signal, sm.add_constant(x, prepend=False), rng
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_the_regressors_table_is_that_of_statsmodels(dtype):
+    x, y, design, rng = _survey()
+    x, weights, towns = x.astype(dtype), rng.integers(1, 4, 300), rng.integers(0, 20, 300)
+    model, theirs = GDRegressor().fit(x, y, weights), sm.WLS(y, design, weights)
+    clustered = {"cov_type": "cluster", "cov_kwds": {"groups": towns}}
+    for options, expected in (({}, theirs.fit()), ({"clusters": towns}, theirs.fit(**clustered))):
+        table = model.uncertainty(x, y, weights, **options).to_frame()
+        assert list(table.index) == ["age", "income", "intercept"]
+        assert_allclose(table.estimate, [*model.coef_, model.intercept_], 1e-6)
+        assert_allclose(table.standard_error, expected.bse, 1e-4)
+        assert_allclose(table[["lower", "upper"]], expected.conf_int(), 1e-3)
+    with pytest.raises(ValueError, match="not at a minimum"):
+        model.uncertainty(x[:100], y[:100])
+    with pytest.raises(ValueError, match="An l1 penalty"):
+        GDRegressor(l1=0.1).fit(x, y).uncertainty(x, y)
+
+
+def test_the_classifiers_table_is_that_of_statsmodels():
+    x, signal, design, _ = _survey()
+    y = np.where(signal > 0, "yes", "no")
+    found = GDClassifier().fit(x, y).uncertainty(x, y)
+    assert_allclose(found.covariance, sm.Logit(signal > 0, design).fit(disp=0).cov_params(), 1e-5)
+
+    y = np.digitize(signal, [-1, 1])
+    model, expected = GDClassifier().fit(x.to_numpy(), y), sm.MNLogit(y, design).fit(disp=0)
+    found = model.uncertainty(x.to_numpy(), y)
+    assert found.names[:3] == ["0: x0", "0: x1", "1: x0"] and found.names[-1] == "2: intercept"
+    assert_allclose(found.estimates["coef"], model.coef_)
+    against_first = found.of(lambda p: p["coef"][1:] - p["coef"][:1])
+    assert_allclose(against_first.standard_errors, expected.bse.to_numpy()[:2].T, 1e-5)
+    # With a penalty no class is pinned, and only the centred intercepts are identified.
+    x = (x - x.mean()) / x.std()
+    errors = lambda model: (
+        model.fit(x, y).uncertainty(x, y, kind="likelihood").covariance.diagonal()
+    )
+    assert_allclose(errors(GDClassifier(l2=1e-7)), errors(GDClassifier()), 1e-4)

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import scipy.linalg
 import scipy.optimize
 import scipy.sparse
 import statsmodels.api as sm
@@ -246,6 +247,45 @@ def test_frozen_leaves_and_bounds_are_marked_and_the_rest_are_conditional_on_the
     assert [found.standard_errors[key] for key in ("b", "n", "name")] == [0, 0, "mine"]
     derived = found.of(lambda p: [p["w"][0] + p["w"][1], 2 * p["w"][1], p["b"]])
     assert_allclose(derived.standard_errors, [expected.bse[0], np.nan, 0])
+
+
+def test_a_simplex_has_the_multinomials_covariance():
+    counts = np.array([[30.0, 50, 20, 0], [10, 10, 30, 50]])
+    loss = lambda p: -(counts * jnp.log(jnp.where(counts > 0, p, 1))).sum()
+    limits = Constraints(simplex=True)
+    found = fitted(loss, np.full((2, 4), 0.25), None, constraints=limits, reduction="sum")
+    blocks = [(np.diag(p) - np.outer(p, p)) / 100 for p in counts / 100]
+    expected = scipy.linalg.block_diag(*blocks)
+    expected[3] = expected[:, 3] = np.nan
+    assert_allclose(found.covariance, expected, 1e-6, 1e-12)
+    assert list(found.notes) == ["constrained"] * 3 + ["at bound"] + ["constrained"] * 4
+    assert found.of(lambda p: p[1].sum()).standard_errors < 1e-12
+
+
+def test_a_linear_equality_and_an_active_inequality_match_restricted_least_squares():
+    limits = Constraints(equality=lambda w: w[0] - 1, inequality=lambda w: [-w[1] - w[2], w[1] + 9])
+    fit = lambda y: jaxgd.minimize(linear, ZEROS, (X, y), constraints=limits)
+    result, error = fit(Y), sm.OLS(Y - 1, X[:, 1] - X[:, 2]).fit().bse[0]
+    found = uncertainty(linear, result, (X, Y))
+    assert_allclose(found.standard_errors, [0, error, error], 1e-6)
+    assert list(found.notes) == ["fixed", "constrained", "constrained"]
+    assert repr(found).endswith("Active constraints: equality(params), inequality(params)[0].")
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), result, fit(Y - 3 * X[:, 1]))
+    both = uncertainty(linear, stacked, datasets=[(X, Y), (X, Y - 3 * X[:, 1])])
+    free = sm.OLS(Y - 1, X[:, 1:]).fit().bse
+    assert_allclose(both.standard_errors, [[0, error, error], [0, *free]], 1e-6)
+    restored = pickle.loads(pickle.dumps(result))
+    with pytest.raises(ValueError, match="does not hold the fit's constraints"):
+        uncertainty(linear, restored, (X, Y))
+    assert repr(uncertainty(linear, restored, (X, Y), constraints=limits)) == repr(found)
+
+
+def test_a_curved_constraint_gives_the_errors_of_a_model_that_builds_it_in():
+    limits = Constraints(equality=lambda w: w[1] ** 2 + w[2] ** 2 - 1)
+    found = fitted(squared, np.ones(3), constraints=limits)
+    on_circle = lambda p: jnp.array([p[0], jnp.cos(p[1]), jnp.sin(p[1])])
+    by_angle = fitted(lambda p, x, y: squared(on_circle(p), x, y), np.zeros(2))
+    assert_allclose(found.covariance, by_angle.of(on_circle).covariance, 1e-5)
 
 
 def test_a_positive_parameter_that_vanishes_is_at_its_bound():

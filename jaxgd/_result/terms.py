@@ -41,8 +41,10 @@ class Terms:
     def of(cls, limits: Limits, extras: Extras, in_batches: bool) -> "Terms":
         weights = None if extras.weights is None else as_numeric("weights", extras.weights)
         inputs = extras.args, weights
+        smooth = dataclasses.replace(limits, prox=None, prox_penalty=None)
+        is_small = all(leaf.size <= LARGEST_KEPT for leaf in jax.tree.leaves(limits.relations))
         return cls(
-            bounded=detached(_finite(dataclasses.replace(limits, prox=None, prox_penalty=None))),
+            bounded=detached(_finite(smooth)) if is_small else None,
             inputs=jax.tree.map(_kept, inputs) if _is_plain(inputs) else None,
             aux=extras.aux,
             chunk_size=extras.chunk_size,
@@ -50,6 +52,12 @@ class Terms:
             is_mapped=limits.prox is not None,
             in_batches=in_batches,
         )
+
+    def __reduce__(self) -> tuple[type["Terms"], tuple[Any, ...]]:
+        """A traced function cannot be pickled."""
+        is_plain = self.bounded is not None and self.bounded.relations is None
+        _, *rest = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return Terms, (self.bounded if is_plain else None, *rest)
 
     @property
     def limits(self) -> Limits | None:

@@ -87,5 +87,7 @@ def uncertainty(
     if failure.all():
         message = f"No run has standard errors; the first is marked {marks[0]!r}. For the cause,"
         warnings.warn(f"{message} ask for those of result[0].", stacklevel=outside_level())
-    basis = Basis(chosen, is_many, spread.freedom, marks, spread.active, (), clusters is not None)
+    relations = model.limits.relations.names if model.limits.relations else ()
+    clustered = clusters is not None
+    basis = Basis(chosen, is_many, spread.freedom, marks, spread.active, relations, clustered)
     return Uncertainty(entries, variation, basis, names)

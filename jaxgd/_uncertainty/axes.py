@@ -6,8 +6,8 @@ rounds of Hessian products:
 
 1. Along the parameters. That resolves curvatures down to `eps` times the largest.
 2. If some are near that, along the eigenvectors of the first round, which reaches `eps**2`.
-3. If some are small, at a point nearer the minimum. A curvature that is real stays as it was. One
-   that was rounding, or came from being a little off the floor of a level valley, does not.
+3. If some are small or the loss still slopes, at a point nearer the minimum. A real curvature stays
+   as it was. One that was rounding, or came from being off the floor of a level valley, does not.
 
 Every array is NumPy's, in float64, with a leading axis of runs. Axes are rows.
 """
@@ -100,7 +100,7 @@ class _Confirmed(NamedTuple):
     rotation: np.ndarray
     after: np.ndarray  # its curvature, which was one in size
     is_spurious: np.ndarray
-    is_negative: np.ndarray
+    is_saddle: np.ndarray  # for each run
     is_unresolved: np.ndarray
 
 
@@ -121,14 +121,15 @@ def invert(hessian: np.ndarray, times: Products, site: Site) -> Axes:
     decrement, mixture = (scaled.slopes(axes) ** 2).sum(1), ~is_zero * scattered(scaled.size)
     nulls, is_saddle, is_unresolved = is_zero.sum(1), *np.zeros((2, len(axes)), bool)
 
-    if (~is_zero & (curvatures < _CONFIRMED_BELOW)).any():
+    is_sloping = decrement > _LEVEL * abs(site.value)
+    if (~is_zero & (curvatures < _CONFIRMED_BELOW)).any() or is_sloping.any():
         found = _confirmed(scaled, axes, np.where(is_zero, 0, np.sign(curvatures)), newton_step)
         axes, mixture = found.rotation @ axes, times_vector(found.rotation, mixture)
         # Two null axes that share a row still implicate the same parameters.
         null += _rows(found.is_spurious, axes / np.sqrt(np.maximum(abs(found.after), 1))[..., None])
-        axes, mixture = _rows(~found.is_spurious, axes), ~found.is_spurious * mixture
+        axes, mixture = _without(found.is_spurious, axes), ~found.is_spurious * mixture
         nulls += found.is_spurious.sum(1)
-        is_saddle, is_unresolved = found.is_negative.any(1), found.is_unresolved.any(1)
+        is_saddle, is_unresolved = found.is_saddle, found.is_unresolved.any(1)
 
     has_no_gap = (nulls > 0) & ((axes**2).sum((1, 2)) > eps**-_GAP)
     return Axes(
@@ -160,17 +161,19 @@ def _confirmed(
     scaled: _Scaled, axes: np.ndarray, signs: np.ndarray, newton_step: np.ndarray
 ) -> _Confirmed:
     """The third round. `signs` are the curvatures of `axes`, and zero for rows that are."""
-    site, unused = scaled.site, (signs == 0)[..., None] * np.eye(scaled.size)
+    site, first = scaled.site, signs[..., None] * np.eye(scaled.size)
 
     def at(nudge: np.ndarray) -> _Confirmed:
         x = site.x + np.where(site.free, newton_step + nudge, 0)
-        after, rotation = _eigen(scaled.measured(x, axes) + unused)
-        before, turned = times_vector(rotation**2, np.where(signs == 0, 1, signs)), rotation @ axes
+        changes, rotation = _eigen(scaled.measured(x, axes) - first)
+        before, turned = times_vector(rotation**2, signs), rotation @ axes
         is_soft = (turned**2).sum(2) > 1 / _CONFIRMED_BELOW
         is_level = scaled.slopes(turned) ** 2 <= _LEVEL * abs(site.value)[:, None]
-        is_spurious = (abs(after - before) > _SPURIOUS) & is_soft & is_level
-        is_unresolved = (abs(after - before) > _SOUND) & ~is_spurious
-        return _Confirmed(rotation, after, is_spurious, (before < 0) & ~is_spurious, is_unresolved)
+        is_spurious = (abs(changes) > _SPURIOUS) & is_soft & is_level
+        is_unresolved = (abs(changes) > _SOUND) & ~is_spurious
+        # Unchanged axes mix freely, so what counts is how much of the negative ones they hold.
+        negative = (times_vector(rotation**2, 1.0 * (signs < 0)) * ~is_spurious).sum(1)
+        return _Confirmed(rotation, before + changes, is_spurious, negative > 0.5, is_unresolved)
 
     nudges = _NUDGE * site.eps * scattered(_TRIES * scaled.size).reshape(_TRIES, 1, -1) * site.x
     found = at(nudges[0])
@@ -222,6 +225,14 @@ def _probe(mixture: np.ndarray, axes: np.ndarray, inside: np.ndarray) -> np.ndar
     whole, part = times_vector(axes.mT, mixture), times_vector(inside.mT, mixture)
     curvature = (mixture**2).sum(1) - ((whole - part) ** 2).sum(1)
     return finite(part / np.sqrt(curvature)[:, None])
+
+
+def _without(chosen: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """The others, less their parts along the chosen: those are free, and may be long."""
+    if not chosen.any():
+        return axes
+    units = _rows(chosen, axes / np.linalg.norm(axes, axis=2, keepdims=True))
+    return _rows(~chosen, axes - axes @ np.linalg.pinv(units) @ units)
 
 
 def _rows(chosen: np.ndarray, matrices: np.ndarray) -> np.ndarray:

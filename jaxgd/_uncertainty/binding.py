@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._backend import Array, Scalar
+from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.gauss_newton import GaussNewtonLandscape
+from jaxgd._objective.lagrangian import Lagrangian
 from jaxgd._objective.landscape import Landscape
 
 
@@ -26,7 +28,7 @@ class Binding(NamedTuple):
 def binding_at(landscape: Landscape, x: Array, value: Scalar, gradient: Array) -> Binding:
     xp, region = landscape.xp, landscape.region(x, gradient)
     none = xp.zeros(0, x.dtype)
-    return Binding(
+    in_box = Binding(
         free=region.free,
         at_bound=(x <= region.lower) | (x >= region.upper),
         is_fixed=xp.broadcast_to(region.lower == region.upper, x.shape),
@@ -36,6 +38,34 @@ def binding_at(landscape: Landscape, x: Array, value: Scalar, gradient: Array) -
         force=xp.zeros_like(x),
         is_feasible=((x >= region.lower) & (x <= region.upper)).all(),
     )
+    if not landscape.limits.couples:
+        return in_box
+    within = FeasibleSet(landscape)
+    here = within.at(x)
+    lagrangian = Lagrangian(within, here, value, gradient)
+    normals = xp.where(lagrangian.active[:, None], here.jacobian, 0)
+    return in_box._replace(
+        free=lagrangian.balance.free,
+        normals=xp.concat([normals, _simplex_normals(landscape)]),
+        multipliers=lagrangian.multipliers,
+        active=lagrangian.active,
+        force=lagrangian.balance.force / lagrangian.scale,
+        is_feasible=in_box.is_feasible & within.is_met(here) & within.sums_to_one(x),
+    )
+
+
+def _simplex_normals(landscape: Landscape) -> np.ndarray:
+    """A row of ones over the entries of each simplex."""
+    places = landscape.unflatten(np.arange(landscape.size))
+    rows = [row for at in landscape.limits.simplex for row in _last_axes(places[at])]
+    normals = np.zeros((len(rows), landscape.size), landscape.dtype)
+    for normal, row in zip(normals, rows):
+        normal[row] = 1
+    return normals
+
+
+def _last_axes(leaf: np.ndarray) -> np.ndarray:
+    return leaf.astype(int).reshape(-1, leaf.shape[-1])
 
 
 def unbound(x: np.ndarray) -> Binding:
@@ -48,17 +78,24 @@ def unbound(x: np.ndarray) -> Binding:
 def value_and_slope(
     landscape: Landscape, x: Array, multipliers: Array | None
 ) -> tuple[Scalar, Array]:
-    return landscape.value_and_gradient(x)
+    """The loss, and with `multipliers` the Lagrangian's gradient."""
+    value, gradient = landscape.value_and_gradient(x)
+    if multipliers is None or landscape.limits.relations is None:
+        return value, gradient
+    return value, gradient - multipliers @ FeasibleSet(landscape).at(x).jacobian
 
 
 def hessian_products(
-    landscape: Landscape, x: Array, vectors: Array, scale: Array, multipliers: Array | None
+    landscape: Landscape, x: Array, vectors: Array, scale: Array, multipliers: Array
 ) -> Array:
-    return landscape.hessian_times(x, vectors, scale)
+    products = landscape.hessian_times(x, vectors, scale)
+    if landscape.limits.relations is None:
+        return products
+    return products - FeasibleSet(landscape).hessian_times(x, multipliers, vectors)
 
 
 def gauss_newton_products(
-    landscape: Landscape, x: Array, vectors: Array, scale: Array, multipliers: Array | None
+    landscape: Landscape, x: Array, vectors: Array, scale: Array, multipliers: Array
 ) -> Array:
     """The constraints' curvature is left out with the residuals': both have a mean of zero."""
     return GaussNewtonLandscape.of(landscape).hessian_times(x, vectors)

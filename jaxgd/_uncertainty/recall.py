@@ -109,8 +109,8 @@ def _own_extras(terms: Terms | None, is_weighted: bool) -> Extras:
 def _own_limits(terms: Terms | None) -> Limits:
     if terms is None or terms.limits is None:
         raise ValueError(
-            "result does not hold the fit's constraints, as after jaxgd.load. Pass constraints= and"
-            " any extras= again; if it had none, pass constraints=jaxgd.Constraints()."
+            "result does not hold the fit's constraints, as after jaxgd.load or pickle. Pass"
+            " constraints= and any extras= again; if it had none, constraints=jaxgd.Constraints()."
         )
     return _smooth(terms.limits, terms.is_mapped)
 

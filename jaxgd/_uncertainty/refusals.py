@@ -51,7 +51,7 @@ def refusal(failure: Failure, result: Result, distance: float) -> str:
                 ' the loss is scaled by known errors, use kind="likelihood".'
             )
         case Failure.UNRESOLVED:
-            remedy = "Centre and scale the features, or remove a nearly redundant parameter."
+            remedy = "Centre and scale the features, or remove a parameter that is nearly redundant or running away."
             return (
                 "The Hessian is too poor to invert: rounding, or the rest of the way to the"
                 f" {optimum}, changes its least curvature. {remedy if is_float64 else in_float64}"
