@@ -1,0 +1,84 @@
+"""Advances small full-batch fits in NumPy, thousands at a time. Only the loss is compiled.
+
+Each step is taken by the runs that still need one. A verdict is several times a step's work for
+Python, so the runs that ask for one wait until enough others have.
+"""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._backend import Scalar, like_xla
+from jaxgd._loop import history
+from jaxgd._loop.advance import advance
+from jaxgd._loop.problem import Problem
+from jaxgd._loop.state import State
+from jaxgd._run.review import review
+from jaxgd._staging.interpreter import Interpreted
+from jaxgd._sweep.groups import Groups
+from jaxgd._sweep.runaways import Runaways
+from jaxgd._trees import Tree
+
+# The programs that `_objective` makes of a loss. One left out would be right, but slow.
+_OF_THE_LOSS = frozenset(
+    ("value", "gradient", "hessian_products", "gauss_newton_products", "_pulled_back")
+)
+_STRAGGLERS = 1 / 4  # of a group; they join those of the others, and share Python's overhead
+
+
+@dataclasses.dataclass
+class GroupsOnHost(Groups):
+    runaways: Runaways | None
+    _programs: dict[Callable[..., Tree], Interpreted] = dataclasses.field(default_factory=dict)
+
+    def apply(self, function: Callable[..., Tree], runs: np.ndarray, *args: Tree) -> Tree:
+        return self._program(function, *args)(runs)
+
+    def _program(self, function: Callable[..., Tree], *args: Tree) -> Interpreted:
+        if function not in self._programs:  # its arguments are the same arrays every time
+            self._programs[function] = Interpreted(
+                function, _OF_THE_LOSS, self.family.problem, *args
+            )
+        return self._programs[function]
+
+    def regroup(self, runs: np.ndarray) -> tuple[list[np.ndarray], float]:
+        groups = self.split(runs)
+        return groups, _STRAGGLERS if len(groups) > 1 else 0
+
+    def work(self, runs: np.ndarray, share_left: float, stop: threading.Event) -> None:
+        until_left = int(share_left * len(runs))
+        pool, end = self.pool, self.family.end
+        # Both now, so that the second is traced while the loss's programs compile.
+        step = self._program(_stepped, pool.states.marked, pool.entry, np.int32(end))
+        reviewed = self._program(review, pool.states.marked)
+        while len(runs) > until_left and not stop.is_set():
+            waiting, stepping = runs[pool.awaits_review(runs)], runs[pool.is_stepping(runs, end)]
+            if len(waiting) > 8 * len(stepping):
+                pool.write(waiting, reviewed(waiting))
+                if self.runaways is not None:
+                    self.runaways.after_review(waiting)
+            else:
+                self._store(stepping, *step(stepping))
+            runs = runs[pool.is_unfinished(runs, end)]
+
+    def _store(self, runs: np.ndarray, states: State, epochs: np.ndarray, entries: Tree) -> None:
+        pool = self.pool
+        slots = history.slot_of(epochs, history.capacity_of(pool.history, 1))
+        for buffer, entry in zip(*map(jax.tree.leaves, (pool.history, entries))):
+            buffer[runs, slots] = entry
+        pool.write(runs, states)
+        if self.runaways is not None:
+            with like_xla():
+                self.runaways.after_step(runs)
+
+
+def _stepped(problem: Problem, state: State, like: Tree, end: Scalar) -> tuple[State, Scalar, Tree]:
+    """Also the epoch and its entry, since a whole history would be copied at each step."""
+    before, state = state.clock, state._replace(history=history.empty(like, 1, jnp))
+    state = advance(problem, state, before.step + 1, end, donate=False)
+    entry = history.entry_at(state.history, history.slot_of(before.epoch, 1))
+    return state._replace(history={}), before.epoch, entry
