@@ -25,7 +25,7 @@ LAYERS = [
     "_loop",
     "_result",
     "_run",
-    "_checkpoint",
+    "_checkpoint _sweep",
     "_api",
     "diagnostics _uncertainty",
     "estimators plot __init__",

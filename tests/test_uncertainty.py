@@ -1,7 +1,6 @@
 """Standard errors, against statsmodels, SciPy, NIST, closed forms and simulation."""
 
 import pickle
-import re
 
 import jax
 import jax.numpy as jnp
@@ -209,6 +208,12 @@ def test_every_form_of_data_gives_the_same_errors(loss, monkeypatch):
         uncertainty(loss, result, Batches(), clusters=GROUPS)
 
 
+def test_a_batch_loss_that_was_fitted_in_batches_from_disk_is_read_in_chunks():
+    data = OnDisk(X), Y
+    result = jaxgd.minimize(squared, robust().params, data, batch_size=50, epochs=0)
+    assert_same_table(uncertainty(squared, result, data), robust())
+
+
 def test_sparse_rows_of_unequal_lengths():
     x = scipy.sparse.random_array((200, 30), density=0.06, rng=1).toarray()
     x[:40] += np.random.default_rng(2).normal(size=(40, 30)) * (np.arange(40) % 4 == 0)[:, None]
@@ -238,6 +243,7 @@ def test_clusters_may_be_any_labels():
 def test_frozen_leaves_and_bounds_are_marked_and_the_rest_are_conditional_on_them():
     loss = jaxgd.least_squares(lambda p, x, y: x @ p["w"] + p["b"] + 0 * p["n"] - y)
     x, start = np.c_[X[:, 1:], X[:, 1] ** 2], {"w": ZEROS, "b": 0.5, "n": 3, "name": "mine"}
+    start["key"] = jax.random.key(0)
     limits = Constraints(frozen=["b", "n"], lower={"w": [-9, 0, 0.1]}, upper={"w": [9, 9, 0.1]})
     found = fitted(loss, start, (x, Y), constraints=limits)
     expected = sm.OLS(Y - 0.5 - 0.1 * x[:, 2], x[:, 0]).fit()
@@ -500,7 +506,7 @@ def test_intervals_cover_the_truth_as_often_as_they_claim():
     rng, truth, runs = np.random.default_rng(1), np.array([2, 0.7, 0.3]), 2000
     t, clean = np.broadcast_to(T[::4], (runs, 10)), truth[0] * np.exp(-truth[1] * T[::4]) + truth[2]
     y = clean + rng.normal(0, 0.02, (runs, 10))
-    results = jax.vmap(lambda *data: jaxgd.minimize(decay, truth, data))(t, y)
+    results = jaxgd.sweep(decay, truth, datasets=(t, y))
     lower, upper = uncertainty(decay, results, datasets=(t, y)).interval(0.9)
     # Normal quantiles would cover 85.6%, and three binomial deviations are 2%.
     assert_allclose(((lower < truth) & (truth < upper)).mean(0), 0.9, atol=0.02)
@@ -538,6 +544,8 @@ def test_runs_that_share_their_data():
     found = uncertainty(squared, results, (X, Y))
     assert list(found.notes[:, 0]) == ["not a minimum", ""]
     assert_same_table(found[1], robust())
+    in_chunks = uncertainty(squared, results, (X, Y), extras=Extras(chunk_size=64))
+    assert_same_table(in_chunks[1], robust())
     assert_same_table(uncertainty(squared, results[1], (X, Y)), robust())
 
 
@@ -546,27 +554,37 @@ def test_data_sets_of_any_lengths(loss):
     lengths = [20, 31, 200, 31, 150]
     datasets, weights = [(X[:n], Y[:n]) for n in lengths], [WEIGHTS[:n] for n in lengths]
     models = [sm.WLS(y, x, w) for (x, y), w in zip(datasets, weights)]
-    answers = np.stack([model.fit().params for model in models])
-    results = jax.vmap(lambda w: jaxgd.minimize(loss, w, (X, Y), epochs=0))(answers)
-    for kind, theirs in {
-        "residual": "nonrobust",
-        "sandwich": "HC0",
-        "likelihood": "fixed scale",
-    }.items():
-        extras = Extras(weights=weights)
+    extras = Extras(weights=weights)
+    results = jaxgd.sweep(loss, ZEROS, datasets=datasets, extras=extras)
+    kinds = {"residual": "nonrobust", "sandwich": "HC0", "likelihood": "fixed scale"}
+    for kind, theirs in kinds.items():
         found = uncertainty(loss, results, datasets=datasets, kind=kind, extras=extras)
-        assert_allclose(found.standard_errors, [model.fit(cov_type=theirs).bse for model in models])
+        expected = [model.fit(cov_type=theirs).bse for model in models]
+        assert_allclose(found.standard_errors, expected)
+    with pytest.raises(ValueError, match="Pass the fit's extras= again"):
+        uncertainty(loss, results, datasets=datasets)
+
+
+def test_a_sweep_remembers_each_runs_data_set_weights_and_bounds():
+    datasets, weights = (X.reshape(4, 50, 3), Y.reshape(4, 50)), WEIGHTS.reshape(4, 50)
+    options = {"extras": Extras(weights=weights), "constraints": Constraints(lower=0)}
+    results = jaxgd.sweep(linear, ZEROS, datasets=datasets, seed=[0, 1], **options)
+    each = [sm.WLS(y, x[:, :2], w).fit().bse for x, y, w in zip(*datasets, weights)]
+    expected = np.c_[each * 2, np.full(8, np.nan)]
+    assert_allclose(uncertainty(linear, results, datasets).standard_errors, expected)
+    assert_allclose(uncertainty(linear, results[5:], datasets).standard_errors, expected[5:])
+    alone = uncertainty(linear, results[6], (datasets[0][2], datasets[1][2]))
+    assert_allclose(alone.standard_errors, expected[6])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*nist.MODELS, "Filip", "Longley", "Pontius", "Wampler5"])
 def test_nists_certified_deviations(name, reference):
-    is_linear = name in nist.LINEAR
-    fit = nist.linear(name) if is_linear else nist.nonlinear(name)
-    text = (reference / ("nist_lls" if is_linear else "nist_nls") / f"{name}.dat").read_text()
-    certified = np.array(re.findall(r"^ +(?:B\d+|b\d+ += .*) +\S+ +(\S+) *$", text, re.M), float)
+    fit = nist.linear(name) if name in nist.LINEAR else nist.nonlinear(name)
     loss = jaxgd.least_squares(lambda b, x, y: fit.model(b, x) - y)
     found = fitted(loss, fit.starts[-1], (fit.x, fit.y))
     # Lanczos1's residuals are 1e-13, of which float64 keeps three digits.
-    assert_allclose(found.standard_errors, certified, 1e-3 if name == "Lanczos1" else 1e-6)
+    assert_allclose(
+        found.standard_errors, nist.deviations(name), 1e-3 if name == "Lanczos1" else 1e-6
+    )
     assert_array_equal(found.notes, "")

@@ -90,7 +90,8 @@ def execute(call: Call, options: RunOptions) -> Result:
 
 def terms_of(call: Call, prepared: Prepared) -> Terms:
     problem = prepared.problem
-    return Terms.of(problem.limits, checked_extras(call), not problem.batching.is_full)
+    terms = Terms.of(problem.limits, checked_extras(call), not problem.batching.is_full)
+    return terms.without_infinities() if problem.settings.is_traced else terms
 
 
 def _refuse_what_needs_the_host(prepared: Prepared, options: RunOptions) -> None:

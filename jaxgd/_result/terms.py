@@ -1,6 +1,7 @@
 """What a result remembers of its constraints and extras, so that its loss can be rebuilt."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ class _Setting:
 class Terms:
     """None stands for something that could not be kept."""
 
-    bounded: Limits | None  # with the largest floats for infinity, which `jax_debug_infs` trips on
+    bounded: Limits | None
     inputs: tuple[Tree, Array | None] | None  # `args` and `weights`
     aux: bool = static()
     chunk_size: int | None = static()
@@ -39,12 +40,11 @@ class Terms:
 
     @classmethod
     def of(cls, limits: Limits, extras: Extras, in_batches: bool) -> "Terms":
-        weights = None if extras.weights is None else as_numeric("weights", extras.weights)
-        inputs = extras.args, weights
+        inputs = extras.args, _as_array(extras.weights)
         smooth = dataclasses.replace(limits, prox=None, prox_penalty=None)
         is_small = all(leaf.size <= LARGEST_KEPT for leaf in jax.tree.leaves(limits.relations))
         return cls(
-            bounded=detached(_finite(smooth)) if is_small else None,
+            bounded=detached(smooth) if is_small else None,
             inputs=jax.tree.map(_kept, inputs) if _is_plain(inputs) else None,
             aux=extras.aux,
             chunk_size=extras.chunk_size,
@@ -52,6 +52,23 @@ class Terms:
             is_mapped=limits.prox is not None,
             in_batches=in_batches,
         )
+
+    def without_infinities(self) -> "Terms":
+        """For leaving the user's `jit`, where `jax_debug_infs` would trip on an open bound."""
+        if self.bounded is None:
+            return self
+        largest = lambda x: jnp.finfo(x.dtype).max
+        finite = lambda x: namespace(x).clip(x, -largest(x), largest(x))
+        return dataclasses.replace(self, bounded=_with_bounds(self.bounded, finite))
+
+    def for_runs(self, count: int, datasets: np.ndarray | None) -> "Terms":
+        """With a run axis. `datasets` has the place of each run's data set, and so its weights."""
+        repeated = lambda leaf: namespace(leaf).broadcast_to(leaf, (count, *np.shape(leaf)))
+        if datasets is None or self.inputs is None or self.inputs[1] is None:
+            return jax.tree.map(repeated, self)
+        args, weights = self.inputs
+        shared = dataclasses.replace(self, inputs=(args, None)).for_runs(count, None)
+        return dataclasses.replace(shared, inputs=(shared.inputs[0], weights[datasets]))  # type: ignore[index]
 
     def __reduce__(self) -> tuple[type["Terms"], tuple[Any, ...]]:
         """A traced function cannot be pickled."""
@@ -77,14 +94,17 @@ class Terms:
         return Extras(args=args, weights=weights, aux=self.aux, chunk_size=self.chunk_size)
 
 
-def _finite(limits: Limits) -> Limits:
-    largest = lambda x: jnp.finfo(x.dtype).max
-    return _with_bounds(limits, lambda x: namespace(x).clip(x, -largest(x), largest(x)))
-
-
-def _with_bounds(limits: Limits, change: Any) -> Limits:
+def _with_bounds(limits: Limits, change: Callable[[Array], Array]) -> Limits:
     lower, upper = jax.tree.map(change, (limits.lower, limits.upper))
     return dataclasses.replace(limits, lower=lower, upper=upper)
+
+
+def _as_array(weights: Any) -> Any:
+    """Those of data sets of unequal lengths make none, and are not kept."""
+    try:
+        return None if weights is None else as_numeric("weights", weights)
+    except ValueError:
+        return NotImplemented
 
 
 def _is_plain(node: Tree) -> bool:

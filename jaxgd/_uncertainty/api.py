@@ -16,7 +16,7 @@ from jaxgd._uncertainty.covariance import Failure
 from jaxgd._uncertainty.kinds import check_choices
 from jaxgd._uncertainty.recall import checked_result, recalled
 from jaxgd._uncertainty.refusals import MARKS, refusal
-from jaxgd._uncertainty.request import Request
+from jaxgd._uncertainty.request import Request, dataset_numbers
 from jaxgd._uncertainty.table import Basis, Uncertainty
 from jaxgd._uncertainty.units import in_user_units
 from jaxgd._warnings import outside_level
@@ -40,7 +40,7 @@ def uncertainty(
     Args:
         loss: The loss that was minimized or maximized.
         result: What the fit returned. It supplies the constraints, `args` and weights.
-        data: The fit's data, in any form that `minimize` takes.
+        data: The fit's data, in any form that `minimize` takes; or a sweep's `datasets`.
         kind: `"sandwich"` is right whatever the loss's scale and the errors' distribution, and is
             the default for a loss with a value for each row. `"residual"` estimates one variance
             from the residuals, as `curve_fit` does, and is the default for `least_squares`.
@@ -74,10 +74,10 @@ def uncertainty(
         if failure[0] and not is_many:
             raise ValueError(refusal(Failure(failure[0]), result, math.nan))
         request = Request(result, model, kind, reduction, clusters)
-        if datasets is None:
+        if datasets is None and (data is None or dataset_numbers(result) is None):
             chosen, spread = request.on_data(data, weights)
         else:
-            chosen, spread = request.on_datasets(datasets, weights)
+            chosen, spread = request.on_datasets(data if datasets is None else datasets, weights)
         failure = np.where(failure, failure, spread.failure)
         if failure[0] and not is_many:
             raise ValueError(refusal(Failure(failure[0]), result, spread.distance[0]))

@@ -19,8 +19,9 @@ import numpy as np
 
 from jaxgd._objective.curvature import scale_without_curvature
 
-# Curvatures, in units in which each parameter's own is one. The first four are powers of eps.
-_REFINED_BELOW = 0.5  # the first round leaves such a curvature half of its digits
+# Curvatures, in units in which each parameter's own is one. The first five are powers of eps.
+_REFINED_BELOW = 0.25  # a float32 sum over many rows may have lost half of its digits
+_CLEAR = 0.5  # good enough in the first round to take a Newton step by
 _ZERO_BELOW = 1.7  # rounding a repeated column leaves eps**2, with a margin
 _TRACE = 1.5  # a zero counts as this much, so that rounding in its axis implicates no parameter
 _GAP = 0.75  # beside a curvature this small, a zero may be only the next in a fading series
@@ -108,10 +109,9 @@ def invert(hessian: np.ndarray, times: Products, site: Site) -> Axes:
     """`hessian` is finite, and was measured along the parameters."""
     scaled, eps = _Scaled(hessian, times, site), site.eps
     curvatures, axes = _eigen(scaled.matrix)
-    clear = curvatures > eps**_REFINED_BELOW
-    lengths = np.where(clear, scaled.slopes(axes) / curvatures, 0)
+    lengths = np.where(curvatures > eps**_CLEAR, scaled.slopes(axes) / curvatures, 0)
     newton_step = -times_vector(scaled.inside(axes).mT, lengths) * scaled.scale
-    if not clear.all():
+    if (curvatures < eps**_REFINED_BELOW).any():
         curvatures, axes = _refined(scaled, curvatures, axes)
 
     is_zero = abs(curvatures) <= eps**_ZERO_BELOW

@@ -120,6 +120,7 @@ def spread_of(group: Group, recipe: Recipe) -> Spread:
         (too_few, Failure.TOO_FEW_ROWS),
         (is_unresolved & (is_near | axes.is_linear), Failure.UNRESOLVED),
         (is_featureless | (axes.is_linear & ~is_near), Failure.NOT_SMOOTH),
+        (has_verdict & ~is_smooth, Failure.NOT_SMOOTH),
         (~is_near, Failure.NOT_A_MINIMUM),
         (is_saddle, Failure.SADDLE),
         (~is_smooth, Failure.NOT_SMOOTH),

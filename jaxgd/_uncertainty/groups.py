@@ -17,7 +17,7 @@ from jaxgd._objective.loss import Loss
 from jaxgd._uncertainty.covariance import Group
 from jaxgd._uncertainty.fits import Fits, ManyFits, Model, OneFit
 
-_GROUP_ELEMENTS = 2**22  # in the Jacobians of a group's runs, which then stay near the cache
+_GROUP_ELEMENTS = 2**21  # in the Jacobians of a group's runs, which then stay near the cache
 
 
 class Runs(NamedTuple):
@@ -76,19 +76,21 @@ class Grouper:
             own = None if weights is None or dataset.weighted else weights[which]
             yield which, self._group(which, dataset, None, own, weights if own is None else own)
 
-    def each_with(self, datasets: Datasets, weights: Any) -> Iterator[tuple[Any, Group]]:
+    def each_with(
+        self, datasets: Datasets, of_runs: np.ndarray, weights: Any
+    ) -> Iterator[tuple[Any, Group]]:
         """Independent rows are padded at no weight, so that like lengths share a program."""
-        lengths = padded = datasets.lengths
+        lengths = padded = datasets.lengths[of_runs]
         if datasets.is_ragged and self.landscape.loss.objective.per_example:
             padded = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(int), lengths.max())
         for rows in np.unique(padded).tolist():
             for which in self._cut(np.flatnonzero(padded == rows), rows):
-                leaves, own = datasets.stacked(which), None
+                leaves, own = datasets.stacked(of_runs[which]), None
                 if (lengths[which] < rows).any():
                     leaves = [leaf[:, np.arange(rows) % leaf.shape[1]] for leaf in leaves]
                     own = (np.arange(rows) < lengths[which, None]).astype(float)
                 if datasets.weighted:  # which scaled them, but a likelihood needs them as given
-                    means = np.array([as_rows(weights[run]).mean() for run in which])
+                    means = np.array([as_rows(weights[at]).mean() for at in of_runs[which]])
                     own = leaves.pop() * means[:, None] * (1 if own is None else own)
                 dataset = dataclasses.replace(datasets.first, rows=rows)
                 yield which, self._group(which, dataset, leaves, own, own)
@@ -99,6 +101,8 @@ class Grouper:
         widest = loss.objective.widest(loss.rows.count) * rows / loss.rows.count
         most = max(1, int(_GROUP_ELEMENTS / (size * (max(widest, rows) + size))))
         groups = -(-len(runs) // most)
+        # Runs without a verdict take further passes, which the others are spared.
+        runs = runs[np.argsort(np.isnan(self.runs.converged_at[runs]), kind="stable")]
         yield from np.resize(runs, (groups, -(-len(runs) // groups)))
 
     def _group(

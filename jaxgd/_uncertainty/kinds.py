@@ -83,7 +83,9 @@ def by_rows(loss: Callable[..., Any], arguments: int) -> per_example:
     return per_example(on_row)
 
 
-def refuse_coupled_rows(whole: float, mean_of_rows: float, reduction: str, eps: float) -> None:
+def refuse_coupled_rows(
+    whole: float, mean_of_rows: float, reduction: str | None, eps: float
+) -> None:
     if not np.isclose(whole, mean_of_rows, rtol=eps**0.5, atol=0, equal_nan=True):
         raise ValueError(
             f"A sandwich needs each row's loss, but loss is not the {reduction} of its values on"

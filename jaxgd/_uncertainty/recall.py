@@ -149,4 +149,5 @@ def _refuse_without_structure(layout: Layout) -> None:
 
 def _shared_or_each(leaf: Any) -> Any:
     """`vmap` repeats for each run even what they share."""
-    return leaf[0] if not is_key(leaf) and (leaf == leaf[:1]).all() else Each(leaf)
+    is_shared = not is_key(leaf) and (leaf.strides[0] == 0 or (leaf == leaf[:1]).all())
+    return leaf[0] if is_shared else Each(leaf)

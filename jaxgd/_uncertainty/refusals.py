@@ -28,7 +28,10 @@ def refusal(failure: Failure, result: Result, distance: float) -> str:
     )
     match failure:
         case Failure.DIVERGED | Failure.STALLED:
-            return f"Standard errors need a {optimum}, and the fit found none. {result.message}"
+            has_logs = any(slot.positive for slot in result._record.layout.trained)
+            return f"Standard errors need a {optimum}, and the fit found none. {result.message}" + (
+                " For a positive parameter that belongs at zero, use lower=0." if has_logs else ""
+            )
         case Failure.NOT_FINITE:
             return (
                 "The loss, its gradient or its curvature is not finite at result.params. Check that"
@@ -51,7 +54,7 @@ def refusal(failure: Failure, result: Result, distance: float) -> str:
                 ' the loss is scaled by known errors, use kind="likelihood".'
             )
         case Failure.UNRESOLVED:
-            remedy = "Centre and scale the features, or remove a parameter that is nearly redundant or running away."
+            remedy = "Centre the features, or remove a parameter that is redundant or running away."
             return (
                 "The Hessian is too poor to invert: rounding, or the rest of the way to the"
                 f" {optimum}, changes its least curvature. {remedy if is_float64 else in_float64}"

@@ -12,6 +12,7 @@ from jaxgd._data.source import Source, open_source
 from jaxgd._loss_forms import form_of
 from jaxgd._objective.landscape import Landscape
 from jaxgd._result.result import Result
+from jaxgd._result.sweep_result import SweepResult
 from jaxgd._run.failures import unwrapping
 from jaxgd._uncertainty import kinds
 from jaxgd._uncertainty.covariance import Group, Recipe, Spread, spread_of
@@ -51,20 +52,23 @@ class Request:
         if not self._is_many:
             raise ValueError("datasets is for many runs, but result is one. Pass its data as data.")
         runs = len(self.result.status)
-        if isinstance(weights, Each):
-            weights = weights.array
-        elif hasattr(weights, "shape") and np.ndim(weights) == 1:
-            weights = np.broadcast_to(weights, (runs, len(weights)))
-        found = read_datasets(datasets, weights)
+        found = read_datasets(datasets)
+        of_runs = dataset_numbers(self.result)
+        if of_runs is None or of_runs.max() >= len(found):  # then those of a slice of a sweep
+            if len(found) != runs:
+                raise ValueError(f"result has {runs:,} runs, but datasets has {len(found):,}.")
+            of_runs = np.arange(runs)
         if found.is_ragged and self.clusters is not None:
             raise ValueError("clusters needs data sets of one length. Take each run as result[i].")
-        if len(found) != runs:
-            raise ValueError(
-                f"result has {runs:,} runs, but datasets has {len(found):,} data sets."
-            )
+        if isinstance(weights, Each):
+            of_each, weights = weights.array, np.ones((len(found), weights.array[0].size))
+            weights[of_runs] = of_each.reshape(runs, -1)
+        elif hasattr(weights, "shape") and np.ndim(weights) == 1:
+            weights = np.broadcast_to(weights, (len(found), len(weights)))
+        found = found if weights is None else read_datasets(datasets, weights)
         first = weighted(Source(found.first), None if weights is None else weights[0])
         grouper, recipe = self._begin(first)
-        return recipe.kind, _gathered(grouper.each_with(found, weights), recipe)
+        return recipe.kind, _gathered(grouper.each_with(found, of_runs, weights), recipe)
 
     @property
     def _is_many(self) -> bool:
@@ -111,6 +115,12 @@ class Request:
         if not is_on_disk or is_cut or not (terms and terms.in_batches):
             return model
         return model._replace(extras=dataclasses.replace(model.extras, chunk_size=_CHUNK_ON_DISK))
+
+
+def dataset_numbers(result: Result) -> np.ndarray | None:
+    """For a sweep over data sets, the place of each run's."""
+    numbers = result.settings.get("dataset") if isinstance(result, SweepResult) else None
+    return None if numbers is None else np.asarray(numbers)
 
 
 def _first_landscape(model: Model, source: Source) -> Landscape:

@@ -32,9 +32,10 @@ def score_products(
     loss, count = landscape.loss, landscape.loss.rows.count
     params, directions = landscape.unflatten(x), landscape.unflatten(axes)
     is_whole = not loss.objective.per_example and loss.objective.chunking.size is None
-    if is_whole and count * len(axes) > _LARGEST_BLOCK and not isinstance(loss.rows, LoaderRows):
+    is_whole &= not isinstance(loss.rows, LoaderRows) and not has_no_pushforward(loss.objective)
+    if is_whole and count * len(axes) > _LARGEST_BLOCK:
         products = bound(_pulled_back, loss)(params, directions, clusters)
-        return landscape.flatten(products, axes.shape[:1]).astype(float) @ axes.T
+        return np.asarray(landscape.flatten(products, axes.shape[:1]), float) @ axes.T
 
     sums = np.zeros((len(axes), len(axes) if clusters is None else clusters.max() + 1))
     done = 0
@@ -63,8 +64,9 @@ def whole_scores(landscape: Landscape, x: Array, axes: Array) -> Array:
         return _scores(loss.with_objective(chunking=Chunking()), params, directions, 0)
     starts = np.arange(0, loss.rows.count, size, dtype=np.int32)
     at = lambda start: _scores(loss, params, directions, jnp.minimum(start, loss.rows.count - size))
-    *blocks, last = jax.lax.map(at, starts)
-    return jnp.concat([*blocks, last[:, starts[-1] - loss.rows.count :]], axis=1)
+    blocks = jax.lax.map(at, starts)  # of which the last overlaps the one before it
+    earlier = blocks[:-1].swapaxes(0, 1).reshape(len(axes), -1)
+    return jnp.concat([earlier, blocks[-1, :, starts[-1] - loss.rows.count :]], axis=1)
 
 
 def _blocks(loss: Loss, params: Leaves, directions: Leaves) -> Iterator[np.ndarray]:
@@ -98,7 +100,9 @@ def _scores(loss: Loss, params: Leaves, directions: Leaves, start: Scalar) -> ja
             gradients = jax.vmap(of_row)(chunk)
         else:
             gradients = jacobians.jacobian_by_rows(terms, params, at_once)
-        return jnp.concat([leaf.reshape(len(leaf), -1) for leaf in directions], 1) @ gradients.T
+        return (
+            jnp.concat([leaf.reshape(len(leaf), -1) for leaf in directions], axis=1) @ gradients.T
+        )
 
 
 def _pulled_back(loss: Loss, params: Leaves, directions: Leaves, clusters: Array | None) -> Leaves:

@@ -44,13 +44,14 @@ def _entries(result: Result, runs: int) -> Entries:
     """Frozen floats have lines too, unless they would make the covariance too large."""
     entries, slots = Entries.of(result.params, "params"), result._record.layout.slots
     leaves, by_run, frozen = list(entries.leaves), [False] * len(slots), []
+    repeated = lambda x: (jnp if is_key(x) else np).broadcast_to(x, (runs, *x.shape))
     for at, (leaf, slot) in enumerate(zip(entries.leaves, slots)):
         is_float = is_number(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
         by_run[at] = is_float or not isinstance(slot, Constant)
         if by_run[at]:
             array = leaf if is_key(leaf) else np.asarray(jax.device_get(leaf))
             has_runs = np.ndim(result.status) and not isinstance(slot, Constant)
-            leaves[at] = array if has_runs else array[None].repeat(runs, 0)
+            leaves[at] = array if has_runs else repeated(array)
         if is_float and not isinstance(slot, Trained):
             frozen.append(at)
     trained = [at for at, slot in enumerate(slots) if isinstance(slot, Trained)]
