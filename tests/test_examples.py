@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import curve_fit
 from sklearn.datasets import load_diabetes
 
 from jaxgd import Status
@@ -77,6 +78,31 @@ def test_flax_digits():
 
 def test_lasso():
     assert_allclose(research("lasso").fit().params["w"], research("lasso").reference(), rtol=1e-3)
+
+
+def test_regression_table():
+    table, expected = (
+        research("regression_table").table().to_frame(),
+        research("regression_table").reference(),
+    )
+    assert list(table.index) == list(expected.params.index)
+    assert_allclose(table.estimate, expected.params, rtol=1e-6)
+    assert_allclose(table.standard_error, expected.bse, rtol=1e-6)
+
+
+def test_confidence_band(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    e = research("confidence_band")
+    band, x, y = e.main(), e.INCOME.to_numpy(), e.FOOD.to_numpy()
+    (a, b), _ = curve_fit(
+        lambda x, a, b: a * x / (b + x), x, y, [2000, 2000], xtol=1e-14, ftol=1e-14
+    )
+    slopes = lambda x: np.c_[x / (b + x), -a * x / (b + x) ** 2]
+    errors, cross = a * x / (b + x) - y, -x / (b + x) ** 2
+    bends = [[0, errors @ cross], [errors @ cross, errors @ (-2 * a * cross / (b + x))]]
+    pulls = np.linalg.solve(slopes(x).T @ slopes(x) + bends, slopes(x).T * errors)
+    assert_allclose(band.standard_errors, np.linalg.norm(slopes(e.GRID) @ pulls, axis=1), rtol=1e-3)
+    assert (tmp_path / "confidence_band.png").stat().st_size > 5000
 
 
 def test_multi_start():
