@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxgd._api.meshes import with_automatic_axes
 from jaxgd._backend import like_xla
 from jaxgd._options import Constraints, Extras
 from jaxgd._result.result import Result
@@ -22,6 +23,7 @@ from jaxgd._uncertainty.units import in_user_units
 from jaxgd._warnings import outside_level
 
 
+@with_automatic_axes
 def uncertainty(
     loss: Callable[..., Any],
     result: Result,

@@ -15,16 +15,14 @@ from jaxgd._objective.landscape import Landscape
 
 
 class Binding(NamedTuple):
-    """As it reaches the host."""
-
-    free: np.ndarray  # not held by a bound
-    at_bound: np.ndarray  # whether or not it presses on it
-    is_fixed: np.ndarray  # between equal bounds
-    normals: np.ndarray  # of each simplex and relation; zero unless it is active
-    multipliers: np.ndarray  # of the relations
-    active: np.ndarray  # the same
-    force: np.ndarray  # the part of the gradient that they balance
-    is_feasible: np.ndarray
+    free: Array  # not held by a bound
+    at_bound: Array  # whether or not it presses on it
+    is_fixed: Array  # between equal bounds
+    normals: Array  # of each simplex and relation; zero unless it is active
+    multipliers: Array  # of the relations
+    active: Array  # the same
+    force: Array  # the part of the gradient that they balance
+    is_feasible: Scalar
 
 
 def binding_at(landscape: Landscape, x: Array, value: Scalar, gradient: Array) -> Binding:

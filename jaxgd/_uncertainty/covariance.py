@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._trees import Tree
 from jaxgd._uncertainty import binding
 from jaxgd._uncertainty.axes import Axes, Site, finite, invert, times_vector
 from jaxgd._uncertainty.fits import Fits
@@ -81,7 +82,7 @@ class Spread(NamedTuple):
 def spread_of(group: Group, recipe: Recipe) -> Spread:
     fits, x, eps = group.fits, group.x, recipe.eps
     value, gradient = fits.apply(binding.value_and_slope, x, None)
-    held = binding.unbound(x)
+    held: Tree = binding.unbound(x)  # a Binding of NumPy arrays
     if recipe.constrains:
         held = fits.apply(binding.binding_at, x, value, gradient)
     products = binding.gauss_newton_products if recipe.by_gauss_newton else binding.hessian_products
