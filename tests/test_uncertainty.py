@@ -454,6 +454,8 @@ def test_what_has_no_standard_errors_is_refused_with_its_remedy():
         uncertainty(squared, plain)
     with pytest.raises(ValueError, match="no more observations than parameters"):
         fitted(linear, data=(X[:3], Y[:3]))
+    with pytest.raises(ValueError, match="but the loss is negative"):
+        fitted(poisson, data=(X, COUNTS), kind="residual")
     with pytest.raises(TypeError, match="what minimize or sweep returned"):
         uncertainty(squared, ZEROS, (X, Y))
     with pytest.raises(TypeError, match="cannot run inside jit"):

@@ -66,9 +66,8 @@ class Terms:
         repeated = lambda leaf: namespace(leaf).broadcast_to(leaf, (count, *np.shape(leaf)))
         if datasets is None or self.inputs is None or self.inputs[1] is None:
             return jax.tree.map(repeated, self)
-        args, weights = self.inputs
-        shared = dataclasses.replace(self, inputs=(args, None)).for_runs(count, None)
-        return dataclasses.replace(shared, inputs=(shared.inputs[0], weights[datasets]))  # type: ignore[index]
+        bounded, args = jax.tree.map(repeated, (self.bounded, self.inputs[0]))
+        return dataclasses.replace(self, bounded=bounded, inputs=(args, self.inputs[1][datasets]))
 
     def __reduce__(self) -> tuple[type["Terms"], tuple[Any, ...]]:
         """A traced function cannot be pickled."""

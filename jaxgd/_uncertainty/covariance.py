@@ -42,6 +42,7 @@ class Failure(enum.IntEnum):
     UNRESOLVED = 6
     SADDLE = 7
     NOT_SMOOTH = 8
+    NEGATIVE = 9
 
 
 class Recipe(NamedTuple):
@@ -118,6 +119,7 @@ def spread_of(group: Group, recipe: Recipe) -> Spread:
     failures = [  # the first that holds
         (~is_finite, Failure.NOT_FINITE),
         (~held.is_feasible, Failure.NOT_A_MINIMUM),
+        ((value < 0) & (recipe.kind == "residual"), Failure.NEGATIVE),
         (too_few, Failure.TOO_FEW_ROWS),
         (is_unresolved & (is_near | axes.is_linear), Failure.UNRESOLVED),
         (is_featureless | (axes.is_linear & ~is_near), Failure.NOT_SMOOTH),

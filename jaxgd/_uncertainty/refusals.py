@@ -15,6 +15,7 @@ MARKS = {
     Failure.UNRESOLVED: "ill-conditioned",
     Failure.SADDLE: "saddle",
     Failure.NOT_SMOOTH: "not smooth",
+    Failure.NEGATIVE: "negative loss",
 }
 
 
@@ -59,6 +60,10 @@ def refusal(failure: Failure, result: Result, distance: float) -> str:
                 "The Hessian is too poor to invert: rounding, or the rest of the way to the"
                 f" {optimum}, changes its least curvature. {remedy if is_float64 else in_float64}"
                 + ("" if result.converged else f" {finish}")
+            )
+        case Failure.NEGATIVE:
+            return (
+                'kind="residual" needs squared residuals, but the loss is negative. Leave kind out.'
             )
         case Failure.SADDLE:
             return f"result is at a saddle of the loss, not a {optimum}. Fit from another start."
