@@ -38,6 +38,7 @@ SUITES = {
     "hard_fits": ["curve_fits", "least_squares_speed", "dear_hessians"],
     "quasi_newton": ["physics_informed", "large_functions", "dear_gradients", "small_functions"],
     "kinks": ["kinks"],
+    "uncertainty": ["uncertainty"],
     "constrained": ["constrained"],
     "many_fits": ["many_fits"],
     "scripts": ["examples"],

@@ -24,6 +24,8 @@ from jaxgd._result.result import Result
 from jaxgd._result.sweep_result import SweepResult
 from jaxgd._run.callbacks import Snapshot
 from jaxgd._status import Status
+from jaxgd._uncertainty.api import uncertainty
+from jaxgd._uncertainty.table import Uncertainty
 from jaxgd._version import __version__
 from jaxgd._warnings import ConvergenceWarning
 
@@ -39,6 +41,7 @@ __all__ = [
     "SparseRows",
     "Status",
     "SweepResult",
+    "Uncertainty",
     "Validation",
     "__version__",
     "by_epoch",
@@ -53,6 +56,7 @@ __all__ = [
     "per_example",
     "stop",
     "sweep",
+    "uncertainty",
 ]
 
 

@@ -122,3 +122,9 @@ def tutorial(name):
     design, y = np.c_[np.ones(len(table)), table[:, :-1]], table[:, -1]
     values, (squares,), *_ = np.linalg.lstsq(design, y)
     return Fit(lambda b, x: x @ b, design, y, np.zeros((1, len(values))), values, squares)
+
+
+def deviations(name):
+    """The certified standard deviations of a linear or a nonlinear set's parameters."""
+    text = (REFERENCE / ("nist_lls" if name in LINEAR else "nist_nls") / f"{name}.dat").read_text()
+    return np.array(re.findall(r"^ +(?:B\d+|b\d+ += .*) +\S+ +(\S+) *$", text, re.M), float)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd._api.call import Call
-from jaxgd._api.execute import RunOptions
+from jaxgd._api.execute import RunOptions, terms_of
 from jaxgd._api.families import FamilyData, RunData, prepared_for_runs
 from jaxgd._api.grid import Grid, grid_of, stacked_starts
 from jaxgd._api.meshes import with_automatic_axes
@@ -104,11 +104,12 @@ def sweep(
     own_starts = [PerRun(leaf, start_of) for leaf in stacked]
     prepared, families = _families(call, varied, own_starts, run_data, grid)
     notes = notes_of(call, prepared)
+    terms = terms_of(call, prepared).for_runs(count, grid.get("dataset"))
     if is_staging() or is_traced(families):
-        return SweepResult(traced_record(families, layout), notes, grid)
+        return SweepResult(traced_record(families, layout)._replace(terms=terms), notes, grid)
 
     scheduler = Scheduler(families, chosen or prepared.placement, most)
-    record = functools.partial(scheduler.record, layout)
+    record = lambda: scheduler.record(layout)._replace(terms=terms)
     is_shown = progress or (progress is None and is_watched())
     try:
         with Bar("run", bool(progress)) if is_shown else contextlib.nullcontext() as bar:

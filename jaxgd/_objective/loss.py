@@ -125,6 +125,13 @@ class Objective:
             return residuals
         return residuals * jnp.sqrt(batch[-1]).astype(residuals.dtype)[:, None]
 
+    def terms(self, params: Leaves, batch: Leaves, context: Context) -> jax.Array:
+        """The values whose mean is the loss: one for each row, or else for each residual."""
+        values = self._on_each_row(_at(params), batch, context, None)[0].value
+        if self.least_squares:
+            values = half_mean_square(values if values.ndim > 1 else values[:, None])
+        return values * batch[-1].astype(values.dtype) if self.weighted else values
+
     def mean_of(
         self, call: Callable[..., Tree], batch: Leaves, context: Context, more: Tree
     ) -> tuple[Outputs, Tree, Tree]:
