@@ -10,6 +10,8 @@ nav:
   - verdicts.md
   - features.md
   - constraints.md
+  - uncertainty.md
+  - sweeps.md
   - estimators.md
   - scaling.md
   - tables.md
