@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxgd
-from benchmarks.problems import mgh, nist
+from benchmarks.problems import mgh, nist, pixels
 from jaxgd._api.call import Call
 from jaxgd._api.prepare import prepare
 from jaxgd._methods.trust_region import trust_region_step
@@ -316,3 +316,13 @@ def test_the_functions_of_more_garbow_and_hillstrom(name):
     problem = mgh.FUNCTIONS[name]
     result = jaxgd.minimize(jaxgd.least_squares(problem.residuals), problem.starts[0])
     assert result.converged and problem.is_solved(result.params)
+
+
+def test_curves_that_run_away_to_a_line_in_float32_are_not_confirmed():
+    model, start, t, curves, is_noise = pixels.pixels("saturation", 2000)
+    loss = jaxgd.least_squares(lambda p, y: model(p, t, jnp) - y)
+    with jax.enable_x64(False):
+        runs = jaxgd.sweep(loss, start, datasets=curves[is_noise])
+    # From there on the curve is a straight line to five digits.
+    has_run_away = abs(np.asarray(runs.params)[:, 1]) > 1e5
+    assert has_run_away.sum() >= 5 and not runs.converged[has_run_away].any()

@@ -40,6 +40,7 @@ class Surroundings(NamedTuple):
     lowest: Array
     is_one_sided: Scalar  # the loss rises one way, and is level for good another
     is_level: Scalar  # along a line without curvature
+    has_pole: Scalar  # the valley is level for good one way, and not finite the other
 
 
 class _Probes(NamedTuple):
@@ -146,4 +147,6 @@ def probe(
     risen = (found.rises > CLEAR_RISE * margin) & xp.isfinite(found.rises)
     groups = (slice(0, 2), slice(2, 4), slice(_PAIRED, None))
     one_sided = xp.stack([level[group].any() & risen[group].any() for group in groups]).any()
-    return Surroundings(found.lowest_value, found.lowest, one_sided, level[_PAIRED:].any())
+    has_pole = level[:2].any() & xp.isinf(found.rises[:2]).any() & (not landscape.limits.constrains)
+    is_level = level[_PAIRED:].any()
+    return Surroundings(found.lowest_value, found.lowest, one_sided, is_level, has_pole)

@@ -178,7 +178,7 @@ def _examine(
     doubt = select(view.is_resolved, doubt, Doubt.UNRESOLVED)
     report = Report(xp.asarray(doubt, xp.int32), culprit, xp.bool_(False), landscape.like)
     # Curvature is blind to plateaus, inflections and losses that fall for ever, so look as well.
-    look = lambda: _look_around(landscape, view, bar.start, report)
+    look = lambda: _look_around(landscape, view, bar.start, report, has_run_away)
     report = cond(report.is_minimum | seeks_lower, look, lambda: report)
     runaway = (
         has_run_away & ~report.is_minimum & (report.doubt != Doubt.FLAT) & view.model.has_valley
@@ -195,7 +195,9 @@ def _most_in_doubt(view: LocalView, start: Array) -> tuple[Scalar, Scalar]:
     return select(has_run_away, growth.argmax(), in_valley.argmax()).astype(xp.int32), has_run_away
 
 
-def _look_around(landscape: Landscape, view: LocalView, start: Array, report: Report) -> Report:
+def _look_around(
+    landscape: Landscape, view: LocalView, start: Array, report: Report, has_run_away: Scalar
+) -> Report:
     xp, site, flat = landscape.xp, view.site, view.model.flat & view.site.free
     extent, awake, felt = plateaus.survey(landscape, site, start, flat)
     dormant = flat & ~awake
@@ -209,7 +211,7 @@ def _look_around(landscape: Landscape, view: LocalView, start: Array, report: Re
         is_one_sided = found.is_one_sided | earlier.is_one_sided
         return select(again, rounds + 1, 2), found._replace(is_one_sided=is_one_sided)
 
-    unseen = Surroundings(site.value, site.x, xp.bool_(False), xp.bool_(False))
+    unseen = Surroundings(site.value, site.x, *[xp.bool_(False)] * 3)
     lines = while_loop(lambda carry: carry[0] < 2, follow, (xp.int32(0), unseen))[1]
     # A curvature too slight to show over the parameter's whole extent may be that of a far tail.
     faint = site.free & ~flat & ((site.extent / view.model.scale) ** 2 <= site.margin)
@@ -221,7 +223,8 @@ def _look_around(landscape: Landscape, view: LocalView, start: Array, report: Re
     is_stranded = far.is_lower | (dormant.any() & far.is_felt) | (dormant & felt).any()
     is_flat = is_stranded | is_featureless | (lines.is_one_sided & awake.any())
     doubt = select(report.is_minimum & found_lower, Doubt.SLOPE, report.doubt)
-    doubt = select(lines.is_one_sided, Doubt.RUNAWAY, doubt)
+    # A ratio has a pole at zero whether or not its scale matters, so only its growth tells.
+    doubt = select(lines.is_one_sided | (lines.has_pole & has_run_away), Doubt.RUNAWAY, doubt)
     stranded = select(far.felt.any(), far.felt, select(suspects.any(), suspects, flat)).argmax()
     return Report(
         xp.asarray(select(is_flat, Doubt.FLAT, doubt), xp.int32),

@@ -11,7 +11,7 @@ ROOT_EPS_64 = 2e-8  # a float64 loss cannot tell points apart more finely than s
 NOISE_FACTOR = 4  # four samples of noise can underestimate its range by about this much
 CLEAR_CURVATURE = 16  # times a curvature's rounding error: good to a digit
 CLEAR_RISE = 64  # margins: a probe that has risen this far has left the minimum behind
-RUNAWAY_GROWTH = 100  # times its start; this only chooses the words of a message
+RUNAWAY_GROWTH = 100  # times its start; it decides a verdict only beside a pole of the loss
 CLEAR_BEND = 1e-2  # of the steepest slope; over a short chord, curvature drops it far less
 SOUND = 3e-5  # a loss with more relative noise than this has under five sound digits
 
