@@ -55,7 +55,9 @@ def fit(loss=row_squared, data=DATA, **options):
 
 
 def method_of(loss, params, data=None, **options):
-    return type(prepare(Call(loss, params, data, **options)).problem.method).__name__
+    """The one that it starts with."""
+    method = prepare(Call(loss, params, data, **options)).problem.method
+    return type(getattr(method, "smooth", method)).__name__
 
 
 def assert_same_run(first, second):

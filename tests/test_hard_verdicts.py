@@ -268,4 +268,9 @@ def test_no_remedy_is_in_force_already_or_would_be_refused():
     ball = Constraints(project=lambda x: optax.projections.projection_l2_ball(x, 1e15))
     for rate in (1e-6, 5.0):
         assert "jaxgd chooses" in minimize(q, 0.0, learning_rate=rate).message
-        assert "jaxgd chooses" not in minimize(q, 0.0, learning_rate=rate, constraints=ball).message
+        assert "jaxgd chooses" in minimize(q, 0.0, learning_rate=rate, constraints=ball).message
+    assert minimize(q, 0.0, constraints=ball).converged
+    free = Constraints(prox=lambda x, rate: x, penalty=lambda x: 0.0)
+    noisy = {"data": np.ones(4), "batch_size": 2, "constraints": free}
+    diverged = minimize(lambda x, y: q(x * y), 0.0, learning_rate=5.0, **noisy)
+    assert diverged.status == Status.DIVERGED and "jaxgd chooses" not in diverged.message

@@ -93,7 +93,9 @@ def _after(eqn: JaxprEqn, operands: list[Dependence]) -> Dependence:
         return found & Dependence.JUMPS
     if name == "stop_gradient":  # as around the maximum that `softmax` subtracts
         found &= ~Dependence.KINKS
-    if name in _KINKS or name == "svd" or (name in _ROOTS and operands[0]):
+    # Where the base of a root is linear, its zero is the edge of the domain and no kink.
+    is_norm = name in _ROOTS and operands[0] & ~Dependence.SLOPES
+    if name in _KINKS or name == "svd" or is_norm:
         found |= Dependence.KINKS
     factors = sum(Dependence.SLOPES in operand for operand in operands)
     if name in ("square", "integer_pow") or (name in _PRODUCTS and factors > 1):
