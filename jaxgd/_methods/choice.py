@@ -88,7 +88,7 @@ def _refuse_unsuited(name: str, landscape: Landscape, is_exact: bool) -> None:
     if name not in NAMES:
         raise ValueError(
             f"optimizer={name!r} is none of jaxgd's own methods: {', '.join(map(repr, NAMES))}. For"
-            " one of optax's, pass it itself: optimizer=optax.adam(1e-3)."
+            " any other, pass an optax transformation: optimizer=optax.adam(1e-3)."
         )
     if not is_exact:
         raise ValueError(
