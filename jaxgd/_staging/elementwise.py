@@ -40,5 +40,7 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
 ELEMENTWISE = {
     *IN_NUMPY,
     *("div", "pow", "integer_pow", "rsqrt", "exp", "expm1", "log", "log1p", "logistic"),
-    *("sin", "cos", "complex", "select_n"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"),
+    *("atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma", "bessel_i0e", "bessel_i1e"),
+    *("exp2", "log2", "cbrt", "floor", "ceil", "round", "rem", "complex", "select_n"),
 }

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxgd._staging.elementwise import IN_NUMPY
 from jaxgd._staging.jacobi import eigh_of_runs
 from jaxgd._staging.primitives import operation, shape
 
@@ -19,38 +20,18 @@ Rule = Callable[..., Any]
 Shape = tuple[int, ...]
 
 _ELEMENTWISE: dict[str, Rule] = {
-    **{
-        name: getattr(np, name)
-        for name in ["abs", "sign", "sqrt", "square", "floor", "ceil", "real", "imag", "conj"]
-    },
+    **{name: rule for name, rule in IN_NUMPY.items() if name != "convert_element_type"},
     **{name: getattr(np, name) for name in ["exp", "exp2", "expm1", "log", "log2", "log1p"]},
-    "add": np.add,
-    "add_any": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
+    "floor": np.floor,
+    "ceil": np.ceil,
     "pow": lambda x, y: np.power(x, y.astype(x.dtype, copy=False)),
     "rem": np.fmod,
-    "max": np.maximum,
-    "min": np.minimum,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
     "xor": np.bitwise_xor,
-    "not": np.invert,
-    "is_finite": np.isfinite,
     "shift_left": np.left_shift,
     "shift_right_arithmetic": lambda x, y: _shifted(x, y, "i"),
     "shift_right_logical": lambda x, y: _shifted(x, y, "u"),
     "population_count": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype),
     "complex": lambda x, y: x + 1j * y,
-    "copy": lambda x: x,
-    "stop_gradient": lambda x: x,
 }
 _REDUCTIONS = {
     "reduce_sum": np.add,
