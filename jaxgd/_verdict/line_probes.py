@@ -40,6 +40,7 @@ class Surroundings(NamedTuple):
     lowest: Array
     is_one_sided: Scalar  # the loss rises one way, and is level for good another
     is_level: Scalar  # along a line without curvature
+    is_straight: Scalar  # the valley is level for good both ways
     has_pole: Scalar  # the valley is level for good one way, and not finite the other
 
 
@@ -133,7 +134,7 @@ def probe(
 
         return while_loop(unfinished, onwards, (first, probes))[1]._replace(line=line + 1)
 
-    lines = select(moving.any() | model.has_null_plane, _PAIRED + _NULL_LINES, _PAIRED)
+    lines = select(moving.any() | (model.nullity > 1), _PAIRED + _NULL_LINES, _PAIRED)
 
     def more_lines(probes: _Probes) -> Scalar:
         # If two random lines in a subspace are level, one of them both ways, so is all of it.
@@ -149,4 +150,7 @@ def probe(
     one_sided = xp.stack([level[group].any() & risen[group].any() for group in groups]).any()
     has_pole = level[:2].any() & xp.isinf(found.rises[:2]).any() & (not landscape.limits.constrains)
     is_level = level[_PAIRED:].any()
-    return Surroundings(found.lowest_value, found.lowest, one_sided, is_level, has_pole)
+    is_straight = level[:2].all()
+    return Surroundings(
+        found.lowest_value, found.lowest, one_sided, is_level, is_straight, has_pole
+    )

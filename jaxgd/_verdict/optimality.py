@@ -26,7 +26,7 @@ from jaxgd._objective.random_vectors import random_vector
 from jaxgd._staging import lockstep
 from jaxgd._staging.cache import Effort, bound
 from jaxgd._trees import Leaves, is_traced
-from jaxgd._verdict import gradient_sampling, plateaus, tolerances
+from jaxgd._verdict import gradient_sampling, plateaus, tolerances, valleys
 from jaxgd._verdict.gradient_mapping import within_limits
 from jaxgd._verdict.line_probes import Surroundings, probe
 from jaxgd._verdict.stationarity import Bar, LocalView, local_view
@@ -211,7 +211,7 @@ def _look_around(
         is_one_sided = found.is_one_sided | earlier.is_one_sided
         return select(again, rounds + 1, 2), found._replace(is_one_sided=is_one_sided)
 
-    unseen = Surroundings(site.value, site.x, *[xp.bool_(False)] * 3)
+    unseen = Surroundings(site.value, site.x, *[xp.bool_(False)] * 4)
     lines = while_loop(lambda carry: carry[0] < 2, follow, (xp.int32(0), unseen))[1]
     # A curvature too slight to show over the parameter's whole extent may be that of a far tail.
     faint = site.free & ~flat & ((site.extent / view.model.scale) ** 2 <= site.margin)
@@ -225,6 +225,11 @@ def _look_around(
     doubt = select(report.is_minimum & found_lower, Doubt.SLOPE, report.doubt)
     # A ratio has a pole at zero whether or not its scale matters, so only its growth tells.
     doubt = select(lines.is_one_sided | (lines.has_pole & has_run_away), Doubt.RUNAWAY, doubt)
+    if valleys.can_follow(landscape):
+        is_suspect = view.may_be_level & ~lines.is_straight & (doubt == Doubt.NONE) & ~is_flat
+        is_suspect &= (view.model.nullity > 0) | valleys.is_shallow(view)
+        follow_valley = lambda _: valleys.is_tail(landscape, site, view.softest)
+        doubt = select(lockstep.when(is_suspect, follow_valley, is_suspect), Doubt.RUNAWAY, doubt)
     stranded = select(far.felt.any(), far.felt, select(suspects.any(), suspects, flat)).argmax()
     return Report(
         xp.asarray(select(is_flat, Doubt.FLAT, doubt), xp.int32),

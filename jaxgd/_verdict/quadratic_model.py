@@ -35,7 +35,7 @@ class Model(NamedTuple):
     predict: Callable[[Array, Scalar, Scalar], Prediction]
     # (vector) -> its part along the directions, flat parameters aside, that have no curvature
     null_part: Callable[[Array], Array]
-    has_null_plane: Scalar  # there are two or more of those
+    nullity: Scalar  # how many of those there are
     has_valley: Scalar  # the softest direction is so soft that no straight line can follow it
     # (point near the softest direction) -> the floor of that valley, if the model can find it
     settle: Callable[[Array], Array] | None = None
@@ -96,9 +96,8 @@ def _dense_model(
         return xp.where(flat, 0, eigen.axes(region.free) @ xp.where(clear, 0, vector))
 
     has_valley = (curvatures[-1] < eps**0.5) & (len(x) > 1)
-    return Model(
-        scale, flat, predict, null_part, (~clear).sum() - flat.sum() > 1, has_valley, settle
-    )
+    nullity = (~clear).sum() - flat.sum()
+    return Model(scale, flat, predict, null_part, nullity, has_valley, settle)
 
 
 def _softest_inwards(eigen: Eigen, x: Array, region: Region) -> tuple[Array, Scalar]:
@@ -185,4 +184,4 @@ def _iterative_model(landscape: Landscape, x: Array, value: Scalar, region: Regi
         unknown = Prediction(zero, zero, xp.zeros_like(x), zero, xp.bool_(False))
         return while_loop(unfinished, attempt, (xp.int32(0), unknown))[1]
 
-    return Model(scale, flat, predict, xp.zeros_like, xp.bool_(False), xp.bool_(False))
+    return Model(scale, flat, predict, xp.zeros_like, xp.int32(0), xp.bool_(False))

@@ -28,10 +28,12 @@ class LocalView(NamedTuple):
     site: Site
     model: Model
     softest: Array
+    least_curvature: Scalar
     vanished: Array  # the parameters that are taken to be zero
     is_stationary: Scalar
     is_saddle: Scalar
     is_resolved: Scalar
+    may_be_level: Scalar  # along the softest direction, if that bends; and the loss is not zero
 
 
 class _Allowance(NamedTuple):
@@ -105,14 +107,17 @@ def _view(
         noise_margin=tolerances.margin(allowed.noise, value, eps, xp.where(vanished, u, 0)),
     )
     loose = tolerances.loose(tolerances.tight(bar.resolution, bar.tol), eps)
+    is_soft = prediction.least_curvature < -tolerances.negative_curvature(loose)
     return LocalView(
         site,
         model,
         model.scale * prediction.softest,
+        prediction.least_curvature,
         vanished,
         is_stationary=(prediction.gain <= tolerable) & is_close,
         is_saddle=~(prediction.least_curvature > tolerances.negative_curvature(loose)),
         is_resolved=resolved & prediction.is_complete & ~noisy,
+        may_be_level=is_soft & ~tolerances.is_zero_loss(value, negligible),
     )
 
 
