@@ -27,6 +27,7 @@ class Epoch:
     means: Tree
     last_gradient: Leaves
     last_move: Leaves | None
+    is_last: Scalar = False  # as far as the method can tell
 
     @property
     def sign(self) -> int:
@@ -151,7 +152,7 @@ def _has_settled(epoch: Epoch, state: State) -> Scalar:
     )
     if is_monotone:
         settled |= triggers.is_long_without_gain(trend.since_lowest, state.clock.epoch)
-    return settled
+    return settled | epoch.is_last
 
 
 def _validated(state: State, point: Point, score: Scalar, held_out: HeldOut) -> State:

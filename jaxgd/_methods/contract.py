@@ -29,6 +29,7 @@ class Step(NamedTuple):
     outputs: Outputs  # at the point before the step, penalty included
     gradient: Leaves  # at that point too; of a table only its norm, and for `move` its L1 norm
     move: Leaves  # before rounding, where that is known
+    is_last: Scalar = False  # the method expects no more gain, so a verdict is due
 
 
 class Method(Protocol):

@@ -28,6 +28,8 @@ _SLOW_FALL = 1e-2  # of the loss, in one step
 _GOOD_MODEL = 0.1  # how far the ratio of falls may be from one: also the rate of convergence
 _SETTLED_FALL = 1e-2  # of the loss; after a good step this small, the same matrix serves again
 _REUSES = 4  # enough for the last digits
+_UNSEEN_GAIN = 16  # units of the loss's rounding; a good model leaves a hundredth of it
+_UNTRIED_MOVE = 2**-6  # of each parameter; on a plateau, a slight gain goes with a long move
 _FASTEST_GROWTH = 16  # of the radius, which may have started from a parameter that is tiny
 _GROWN = 2.1  # times its size; a smaller change of scale would not be taken up
 
@@ -48,6 +50,19 @@ class GaussNewton(Monotone):
 
     def is_exhausted(self, state: MonotoneState) -> Scalar:
         return state.search.radius == 0
+
+    def last_point(
+        self, state: GaussNewtonState, landscape: Landscape, here: Iterate
+    ) -> tuple[Scalar, Array]:
+        xp, (x, value, gradient), eigen = landscape.xp, here, state.eigen
+        region = landscape.region(x, gradient)
+        slopes = (eigen.scale * region.slope) @ eigen.basis
+        moves = -slopes / eigen.curvatures
+        point = x + eigen.scale * (eigen.basis @ moves)
+        is_slight = xp.abs(slopes * moves).sum() / 2 <= _UNSEEN_GAIN * landscape.eps * value
+        is_inside = (region.free & (region.lower < point) & (point < region.upper)).all()
+        is_trusted = (state.reuses > 0) & (xp.abs(point - x) <= _UNTRIED_MOVE * xp.abs(x)).all()
+        return is_slight & is_inside & is_trusted, point
 
     def search(
         self, state: GaussNewtonState, landscape: Landscape, here: Iterate

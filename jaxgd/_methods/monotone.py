@@ -4,6 +4,7 @@ import abc
 from typing import ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxgd._backend import Array, Scalar, cond
 from jaxgd._methods.contract import Method, Step, Traits
@@ -40,6 +41,12 @@ class Monotone(Method):
     def search(self, state: Tree, landscape: Landscape, here: Iterate) -> tuple[Iterate, Tree]:
         """A lower point within the limits, or else `here`; and the search's next state."""
 
+    def last_point(
+        self, state: Tree, landscape: Landscape, here: Iterate
+    ) -> tuple[Scalar, Array] | None:
+        """Whether the minimum is so near that the loss could not show the gain; and where it is."""
+        return None
+
     def init(self, params: Leaves, loss: Loss) -> MonotoneState:
         landscape = Landscape(loss, Limits(), params)
         xp, x = landscape.xp, landscape.flatten(params)
@@ -58,14 +65,22 @@ class Monotone(Method):
         else:
             known = shapes._replace(value=state.value), state.gradient
             outputs, gradient = cond(state.is_evaluated, lambda: known, evaluate)
+        here = Iterate(x, outputs.value, gradient)
+        onwards = lambda: self.search(state.search, landscape, here)
         with landscape.full_precision():
-            new, search = self.search(state.search, landscape, Iterate(x, outputs.value, gradient))
+            if (last := self.last_point(state.search, landscape, here)) is None:
+                is_last, (new, search) = np.False_, onwards()
+            else:  # never twice in a row, so a run that fails its verdict searches again
+                is_last = last[0] & state.is_evaluated
+                untried = lambda: (here._replace(x=last[1]), state.search)
+                new, search = cond(is_last, untried, onwards)
         return Step(
             landscape.unflatten(new.x),
-            cast_like(MonotoneState(search, new.value, new.gradient, True), state),
+            cast_like(MonotoneState(search, new.value, new.gradient, ~is_last), state),
             outputs._replace(value=outputs.value.astype(shapes.value.dtype)),
             landscape.unflatten(gradient),
             landscape.unflatten(new.x - x),
+            is_last,
         )
 
 
