@@ -318,11 +318,103 @@ def test_the_functions_of_more_garbow_and_hillstrom(name):
     assert result.converged and problem.is_solved(result.params)
 
 
-def test_curves_that_run_away_to_a_line_in_float32_are_not_confirmed():
-    model, start, t, curves, is_noise = pixels.pixels("saturation", 2000)
+@pytest.mark.parametrize(
+    "name, has_run_away",
+    [
+        ("saturation", lambda p: abs(p[:, 1]) > 1e3),
+        ("decay", lambda p: abs(p[:, 1]) < 1e-2),
+    ],
+)
+def test_curves_that_run_away_to_a_line_in_float32_are_not_confirmed(name, has_run_away):
+    model, start, t, curves, is_noise = pixels.pixels(name, 2000)
     loss = jaxgd.least_squares(lambda p, y: model(p, t, jnp) - y)
     with jax.enable_x64(False):
-        runs = jaxgd.sweep(loss, start, datasets=curves[is_noise])
-    # From there on the curve is a straight line to five digits.
-    has_run_away = abs(np.asarray(runs.params)[:, 1]) > 1e5
-    assert has_run_away.sum() >= 5 and not runs.converged[has_run_away].any()
+        runs = jaxgd.sweep(loss, start, datasets=curves[is_noise], max_steps=128)
+    is_line = has_run_away(np.asarray(runs.params))
+    assert is_line.sum() >= 20 and not runs.converged[is_line].any()
+    assert runs.converged.sum() >= 50 and (runs.status != jaxgd.Status.DIVERGED).all()
+
+
+def test_a_peak_that_narrows_for_ever_between_two_rows_is_not_confirmed():
+    t, y = np.arange(8.0), np.array([0.1, -0.2, -0.1, 1, 0.8, -0.1, 0.2, -0.1])
+    loss = jaxgd.least_squares(lambda p: pixels.peak(p, t, jnp) - y)
+    with jax.enable_x64(False), pytest.warns(jaxgd.ConvergenceWarning):
+        result = jaxgd.minimize(loss, np.array([1.0, 3.4, 1.0]))
+    assert result.status == jaxgd.Status.STALLED
+    assert result.loss == pytest.approx(0.12 / 16, rel=1e-4)  # the other six rows' share
+
+
+@pytest.mark.parametrize("is_double", [False, True])
+@pytest.mark.parametrize(
+    "size", [lambda a, b: a * b, lambda a, b: a * jnp.exp(b), lambda a, b: a**2 + b**2]
+)
+def test_a_symmetry_whose_valley_bends_is_no_runaway(size, is_double):
+    loss = jaxgd.least_squares(lambda p: decay([size(p[0], p[1]), p[2], p[3]], T, Y))
+    with jax.enable_x64(is_double):
+        result = jaxgd.minimize(loss, np.array([1.0, 0.5, 2.0, 0.0]))
+        found = [size(*result.params[:2]), *result.params[2:]]
+    assert result.converged
+    np.testing.assert_allclose(found, by_scipy(), rtol=1e-3)
+
+
+LONG_T = np.linspace(0, 4, 60_013)  # so that a short chunk is left over
+LONG_Y = 2 * np.exp(-0.7 * LONG_T) + np.random.default_rng(2).normal(0.3, 0.05, len(LONG_T))
+
+
+def chunk_of(residuals, **options):
+    call = Call(jaxgd.least_squares(residuals), START, (LONG_T, LONG_Y), **options)
+    return prepare(call).problem.on_all_rows.chunking.size
+
+
+@pytest.mark.parametrize(
+    "residuals",
+    [
+        decay,
+        jax.jit(decay),
+        lambda p, t, y: jnp.stack([t, jnp.sin(t), jnp.ones_like(t)], 1) @ p - y,
+        lambda p, t, y: jnp.exp(-t[:, None] * p).sum(1) - jax.nn.softplus(y),
+        lambda p, t, y: [p[(t > 2).astype(int)] - y, p[2] * t],
+    ],
+)
+def test_many_rows_that_are_independent_go_in_chunks(residuals):
+    assert 1000 < chunk_of(residuals) < len(LONG_T) / 3
+
+
+@pytest.mark.parametrize(
+    "coupled",
+    [
+        lambda r, t: r - r.mean(),
+        lambda r, t: r / len(r),
+        jax.jit(lambda r, t: r / len(r)),
+        lambda r, t: r * np.full(1, len(r)),
+        lambda r, t: r + t[0],
+        lambda r, t: r.cumsum(),
+        lambda r, t: r + t[::-1],
+        lambda r, t: r + jnp.roll(t, 1),
+        lambda r, t: r + jnp.sort(t),
+        lambda r, t: r + jnp.arange(len(r)),
+        lambda r, t: r + LONG_T,
+        lambda r, t: r + LONG_T[: len(r)],
+        lambda r, t: r + jnp.asarray(LONG_T)[: len(r)],
+        lambda r, t: r[(t > 2).astype(int)],
+        lambda r, t: jnp.stack([r, t]).reshape(-1, 2),
+        lambda r, t: r**2 if len(r) > 30_000 else r**3,
+        lambda r, t: r - t if len(r) > 30_000 else t - r,
+        lambda r, t: exp_in_reverse(r),
+    ],
+)
+def test_rows_that_may_meet_are_never_cut_apart(coupled):
+    assert chunk_of(lambda p, t, y: coupled(decay(p, t, y), t)) is None
+
+
+def test_a_fit_in_chunks_that_it_chose_is_scipys_with_its_errors():
+    sigma, loss = 1 + LONG_T, jaxgd.least_squares(decay)
+    extras = jaxgd.Extras(weights=sigma**-2)
+    assert chunk_of(decay, extras=extras)
+    result = jaxgd.minimize(loss, START, (LONG_T, LONG_Y), extras=extras)
+    curve = lambda t, a, b, c: a * np.exp(-b * t) + c
+    best, covariance = scipy.optimize.curve_fit(curve, LONG_T, LONG_Y, START, sigma, **TIGHT)
+    assert result.converged
+    np.testing.assert_allclose(result.params, best, rtol=1e-7)
+    errors = jaxgd.uncertainty(loss, result, (LONG_T, LONG_Y), extras=extras).standard_errors
+    np.testing.assert_allclose(errors, np.diag(covariance) ** 0.5, rtol=1e-4)

@@ -103,9 +103,13 @@ class ObjectiveBuilder:
                     " the data with np.array(...)."
                 )
             return Chunking(plan.streamed_chunk(1, self.cost))
-        if not tracer.per_example or self.placement.mesh is not None or not source.dataset.leaves:
+        if self.placement.mesh is not None or not source.dataset.leaves:
             return Chunking()
-        return plan.chunking(source.dataset.rows, self.cost, self.placement.platform)
+        rows, platform = source.dataset.rows, self.placement.platform
+        size = plan.jacobian_chunk(rows, self.cost, platform) if tracer.least_squares else None
+        if size and tracer.can_be_cut(rows, Chunking(size)):
+            return Chunking(size)
+        return plan.chunking(rows, self.cost, platform) if tracer.per_example else Chunking()
 
     def _in_batches(self, tracer: LossTracer, source: Source, size: int) -> InBatches:
         platform = self.placement.platform

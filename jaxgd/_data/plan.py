@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxgd._data.rows import WIDE_ROW, Batching, Chunking
+from jaxgd._data.rows import WIDE_ROW, Batching, Chunking, even_share
 
 KB, MB = 2**10, 2**20
 SMALLEST_TABLE = 2**15  # elements; a smaller leaf is updated whole in a few microseconds
@@ -52,6 +52,14 @@ def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
     if rows * (cost.working_bytes if bound_by_reading else per_row) <= 32 * MB:
         return Chunking(rows)
     return Chunking(max(fewest, 2 * MB // per_row), together=2)
+
+
+def jacobian_chunk(rows: int, cost: RowCost, platform: str) -> int | None:
+    """Rows whose Jacobian stays in a CPU's cache, if a fit of few parameters has many more."""
+    if platform != "cpu" or cost.parameters > 64:
+        return None
+    most = max(256, int(512 * KB / (cost.data_bytes + 2 * cost.parameters * cost.working_bytes)))
+    return even_share(rows, most) if rows >= 4 * most else None
 
 
 def measuring_chunk(rows: int, batch_size: int, cost: RowCost, platform: str) -> int:

@@ -100,6 +100,13 @@ def _is_in_host_memory(leaf: jax.Array) -> bool:
     return is_concrete and all(device.platform == "cpu" for device in leaf.devices())
 
 
+def even_share(rows: int, most: int) -> int:
+    """Rows for a chunk; if possible with none left over, which would take a second compile."""
+    fewest = -(-rows // most)
+    even = (rows // count for count in range(fewest, 2 * fewest) if rows % count == 0)
+    return next(even, -(-rows // fewest))
+
+
 @dataclasses.dataclass(frozen=True)
 class Chunking:
     """How a mean over many rows is split. `size` None: it must not be."""
@@ -108,13 +115,10 @@ class Chunking:
     together: int = 1  # chunks issued at once, which XLA's CPU runtime spreads over the cores
 
     def merged(self, rows: int) -> "Chunking":
-        """One chunk at a time; if possible with no rows left over, which take a second compile."""
+        """One chunk at a time."""
         if self.size is None or self.together == 1:
             return self
-        most = self.size * self.together
-        fewest = -(-rows // most)
-        even = (rows // count for count in range(fewest, 2 * fewest) if rows % count == 0)
-        return Chunking(next(even, most))
+        return Chunking(even_share(rows, self.size * self.together))
 
     def for_gradients(self) -> "Chunking":
         return self

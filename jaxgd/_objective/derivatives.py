@@ -21,9 +21,11 @@ from jaxgd._trees import Leaves
 T = TypeVar("T")
 
 _WORKING_ELEMENTS = 2**24  # the most that products taken together may hold in one intermediate
+LONG = 2048  # elements: work on so many hides the cost of a trip round a loop
 # Operations in one value of the loss, below which a call is mostly dispatch and optimizing its code
 # is never repaid. A run takes some ten times as many gradients as it does of the others.
 _TINY_GRADIENT, _TINY_OTHER = 2**17, 2**20
+_MOST_IN_A_CALL = 256  # products; a larger problem takes them one at a time
 _hessian_notes: RecentlyUsed[list[bool]] = RecentlyUsed(128)
 
 
@@ -40,7 +42,9 @@ def products_program(
     function: Callable[[Loss, Leaves, Leaves], Leaves], loss: Loss, params: Leaves, size: int
 ) -> bound[Leaves]:
     """For `hessian_products` or its like, in a problem of `size` parameters."""
-    return _program(function, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / min(size, 256)))
+    return _program(
+        function, loss, tiny=_is_tiny(loss, params, _TINY_OTHER / min(size, _MOST_IN_A_CALL))
+    )
 
 
 def _program(function: Callable[..., T], loss: Loss, tiny: bool) -> bound[T]:
@@ -83,6 +87,9 @@ def hessian_products(loss: Loss, params: Leaves, vectors: Leaves) -> Leaves:
     It takes one pass over the data, by forward-over-reverse differentiation (Pearlmutter, 1994).
     """
     objective, at_once = loss.objective, products_at_once(loss)
+    is_long = objective.platform == "cpu" and objective.widest(loss.rows.count) >= LONG
+    if is_long and not objective.has_matrix_product:  # only those gain from taking many at once
+        at_once = 1
 
     def on_chunk(chunk: Leaves, context: Context) -> Leaves:
         slope = lambda params: objective.mean_and_gradient(params, chunk, context)[1]

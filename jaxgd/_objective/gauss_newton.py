@@ -18,6 +18,7 @@ from jaxgd._staging.cache import bound
 from jaxgd._trees import Leaves
 
 _LARGEST_JACOBIAN = 2**26  # elements; past this, products are taken without holding it
+_THIN = 16  # columns; XLA multiplies so few twice as fast by one vector after another
 
 
 class GaussNewtonLandscape(Landscape):
@@ -88,9 +89,11 @@ def gauss_newton_products(loss: Loss, params: Leaves, vectors: Leaves) -> Leaves
         return jacobians.on_each(times, vectors, at_once)
 
     def through(transposed: jax.Array) -> Leaves:
-        images = (jax.vmap(lambda vector: ravel_pytree(vector)[0])(vectors) @ transposed).real
-        products = images @ transposed.conj().T / transposed.shape[1]
-        return jax.vmap(unravel)(products.astype(flat.dtype))
+        size, count = transposed.shape
+        times = lambda vector: transposed.conj() @ (ravel_pytree(vector)[0] @ transposed).real
+        is_thin = objective.platform == "cpu" and size <= _THIN and count >= derivatives.LONG
+        products = jacobians.on_each(times, vectors, 1 if is_thin else len(vectors[0]))
+        return jax.vmap(unravel)((products / count).astype(flat.dtype))
 
     with full_precision(objective.platform):
         return loss.average(on_chunk)

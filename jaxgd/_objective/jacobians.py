@@ -63,4 +63,4 @@ def on_each(function: Function, vectors: Tree, at_once: int) -> Tree:
         return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], vectors)))
     if count <= at_once:
         return jax.vmap(function)(vectors)
-    return jax.lax.map(function, vectors, batch_size=at_once)
+    return jax.lax.map(function, vectors, batch_size=at_once if at_once > 1 else None)

@@ -94,6 +94,10 @@ class Objective:
         return any(found.has_while for found in self._profiles)
 
     @property
+    def has_matrix_product(self) -> bool:
+        return any(found.has_matrix_product for found in self._profiles)
+
+    @property
     def is_twice_differentiable(self) -> bool:
         """Whether autodiff can differentiate the gradient that a step uses."""
         return not (self.has_callback or self.has_custom_vjp)

@@ -22,6 +22,7 @@ from jaxgd._objective.metrics import ObjectiveWithMetrics, checked_metrics
 from jaxgd._options import Extras
 from jaxgd._staging.analysis import crosses_rows, profile
 from jaxgd._staging.derivatives import Derivative
+from jaxgd._staging.independence import has_independent_rows
 from jaxgd._staging.meshes import trace_on_mesh
 from jaxgd._staging.traced import FORMULA_CONSTANTS, Traced
 from jaxgd._trees import Leaves, Tree, alike, cast_like, shapes_of
@@ -80,6 +81,20 @@ class LossTracer:
         like = self.on_rows_like(leaves)
         batch = dataclasses.replace(self.dataset, leaves=leaves, rows=len(leaves[0]))
         refuse_rounded_integers(batch, like._loss_on(rows), like._inputs(rows))
+
+    def can_be_cut(self, rows: int, chunking: Chunking) -> bool:
+        """Whether the rows are independent: by the user's word, or as the traces prove."""
+        if self.per_example:
+            return True
+        whole, sizes = self._loss_on(rows), chunking.sizes(rows)
+        value, *others = jax.tree.leaves(whole.outputs)
+        if others or value.shape[:-1] != (rows,) or self.grad or self.context.key is not None:
+            return False
+        try:
+            parts = {size: self._loss_on(size) for size in sizes}
+        except Exception:  # it need not accept fewer rows, as when it captures a column
+            return False
+        return all(has_independent_rows(whole, parts[size], (rows, size)) for size in sizes)
 
     def row_cost(self, rows: int) -> RowCost:
         rows = ONE_ROW if self.per_example else rows

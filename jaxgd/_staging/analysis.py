@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxgd._staging import primitives
 from jaxgd._staging.cpu_rewrites import is_rewritten
@@ -21,6 +21,7 @@ class Profile(NamedTuple):
     has_custom_vjp: bool  # a rule for reverse mode only
     has_while: bool  # a loop of unknown length
     has_stop_gradient: bool
+    has_matrix_product: bool  # or a convolution, factorisation or loop
     has_slow_cpu_kernel: bool
 
 
@@ -35,8 +36,13 @@ def profile(program: Program) -> Profile:
         has_custom_vjp=any(map(primitives.is_custom_vjp, eqns)),
         has_while=any(map(primitives.is_while, eqns)),
         has_stop_gradient=any(map(primitives.is_stop_gradient, eqns)),
+        has_matrix_product=any(map(_shares_work, eqns)),
         has_slow_cpu_kernel=any(map(is_rewritten, eqns)),
     )
+
+
+def _shares_work(eqn: JaxprEqn) -> bool:
+    return primitives.flops_per_element(eqn) > 1 or primitives.repeats(eqn) > 1
 
 
 def _flops(jaxpr: Jaxpr) -> int:
