@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, map_rows, namespace, select
+from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace, select
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.random_vectors import random_vector
@@ -93,15 +93,17 @@ def eigen_by_differences(
     xp, free = landscape.xp, region.free
     steps = xp.where(x == 0, 1, abs(x)) * landscape.eps**_DIFFERENCE_STEP
     steps = xp.where(free, (x + xp.where(x + steps > region.upper, -steps, steps)) - x, 0)
-    change = lambda move: xp.where(free, landscape.value_and_gradient(x + move)[1] - gradient, 0)
-    columns = map_rows(change, xp.diag(steps)) / xp.where(free, steps, 1)[:, None]
+    changes = lambda moves: xp.where(
+        free[None], landscape.gradients(x[None] + moves) - gradient[None], 0
+    )
+    columns = changes(xp.diag(steps)) / xp.where(free, steps, 1)[:, None]
     columns = xp.where(free[:, None], columns, xp.eye(len(x), dtype=x.dtype))
     scale, flat = _equilibrate((columns + columns.T) / 2)
     scaled = _scaled(scale, columns)
 
     length = _LONGER * xp.abs(steps / scale).max()
     back = -length * xp.sign(steps) * (1 + xp.abs(random_vector(0, x))) / 2
-    missed = xp.linalg.norm(scale * change(scale * back) - back @ scaled) / length
+    missed = xp.linalg.norm(scale * changes((scale * back)[None])[0] - back @ scaled) / length
     curvatures, basis = eigh((scaled + scaled.T) / 2)
     error = xp.linalg.norm(scaled - scaled.T) + missed
     return Eigen(scale, basis[:, ::-1], curvatures[::-1], flat), error

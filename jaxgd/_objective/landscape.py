@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, cond, into, map_rows, namespace
+from jaxgd._backend import Array, Scalar, cond, into, like_xla, map_rows, namespace
 from jaxgd._data.rows import Resident
 from jaxgd._objective import derivatives, differences
 from jaxgd._objective.limits import Limits, Region, region
 from jaxgd._objective.loss import Loss, Outputs, full_precision
 from jaxgd._staging.cache import bound
+from jaxgd._staging.threads import cores, map_in_threads
 from jaxgd._trees import Leaves
 
 # Parameters. A dense Hessian is always used up to the first count, and never past the second.
@@ -28,6 +29,7 @@ _DEAR_SIZE, _DEAR_OPERATIONS, _DEAR_INTENSITY = 4, 2**25, 8
 # Operations, in all or for each parameter. Below both, the gradient's program gives the loss too:
 # compiling one for the loss alone would take longer than all the gradients wasted.
 _VALUE_APART_FROM, _VALUE_APART_EACH = 2**28, 2**17
+_THREADS_FROM = 2**23  # operations: a millisecond or so
 
 
 def real_size(params: Leaves) -> int:
@@ -122,6 +124,17 @@ class Landscape:
         outputs, gradient = self.outputs_and_gradient(x)
         return outputs.value, gradient
 
+    def gradients(self, points: Array) -> Array:
+        """At each row. A dear loss seldom fills the cores, so the host takes several at once."""
+        slope, objective = lambda x: self.value_and_gradient(x)[1], self.loss.objective
+        is_long = _THREADS_FROM <= self.loss.flops < math.inf and objective.platform == "cpu"
+        is_local = isinstance(self.loss.rows, Resident) and self.loss.rows.mesh is None
+        # The user's own Python may not be safe in threads.
+        if self.xp is not np or not is_long or not is_local or objective.has_callback:
+            return map_rows(slope, points)
+        threads = min(cores(), derivatives.products_at_once(self.loss))
+        return np.stack(map_in_threads(like_xla()(slope), points, threads))
+
     def outputs_and_gradient(self, x: Array) -> tuple[Outputs, Array]:
         params = self.unflatten(x)
         outputs, gradient = self._gradient(params)
@@ -185,8 +198,12 @@ class Landscape:
     @functools.cached_property
     def _gradient(self) -> bound[tuple[Outputs, Leaves]]:
         program = derivatives.gradient_program(self.loss, self.like)
-        if program.is_new and self.xp is np and self._wants_products:
-            program.compile_ahead(self.like)
+        if not program.is_new or self.xp is not np:
+            return program
+        program.compile_ahead(self.like)
+        if self.has_own_value:
+            self._value.compile_ahead(self.like)
+        if self._wants_products:
             # Whatever wants a landscape's slope wants its curvature next.
             source = self.on_sample()
             count = self.size if self.has_dense_hessian or self.has_dense_sample else 1

@@ -1,13 +1,21 @@
-"""Carries JAX's settings, which belong to a thread, over to another."""
+"""Work in other threads, which need a copy of JAX's settings."""
 
+import concurrent.futures
 import contextlib
+import functools
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
 from jaxgd._staging.settings import lenient
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def with_present_settings() -> Callable[..., Any]:
@@ -30,6 +38,11 @@ def with_present_settings() -> Callable[..., Any]:
             return function(*args)
 
     return call
+
+
+def map_in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> list[Any]:
+    with concurrent.futures.ThreadPoolExecutor(threads, "jaxgd") as pool:
+        return list(pool.map(functools.partial(with_present_settings(), function), items))
 
 
 def compiling(lowered: jax.stages.Lowered) -> threading.Thread:

@@ -1,12 +1,11 @@
 """How a family of runs is advanced: where, in groups of what size, and in how many threads."""
 
-import os
-
 import numpy as np
 
 from jaxgd._data.placement import Placement
 from jaxgd._objective.loss import NO_CONTEXT, Loss
 from jaxgd._staging.per_run import map_marked
+from jaxgd._staging.threads import cores
 from jaxgd._sweep.compiled import CompiledGroups
 from jaxgd._sweep.groups import Family, Groups
 from jaxgd._sweep.on_host import GroupsOnHost
@@ -29,7 +28,7 @@ def choose_groups(family: Family, pool: Pool, placement: Placement, most: int | 
     count, size = len(family.runs), sum(leaf.size for leaf in start.params)
     is_plain_cpu = placement.platform == "cpu" and placement.mesh is None
     # The user's own Python may not be safe in threads.
-    threads = _cores() if is_plain_cpu and not problem.on_all_rows.has_callback else 1
+    threads = cores() if is_plain_cpu and not problem.on_all_rows.has_callback else 1
     on_host = is_plain_cpu and problem.method.traits.steps_on_host and size <= _ON_HOST_AT_MOST
 
     widest = 0 if on_host else problem.on_all_rows.widest(problem.rows.count)
@@ -48,8 +47,3 @@ def choose_groups(family: Family, pool: Pool, placement: Placement, most: int | 
     lanes = -(-count // (groups * devices)) * devices
     reviews_on_host = is_plain_cpu and max(size, count) <= _REVIEWED_ON_HOST_AT_MOST
     return CompiledGroups(family, pool, placement, lanes, threads, reviews_on_host)
-
-
-def _cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
