@@ -84,6 +84,8 @@ def rule_for(eqn: JaxprEqn) -> Rule | None:
         case "broadcast_in_dim" if _is_rising(kept := params["broadcast_dimensions"]):
             index = tuple(slice(None) if at in kept else None for at in range(len(result)))
             return lambda x: x[index]
+        case "pad" if not np.any(params["padding_config"]):  # as in `jnp.diag`
+            return lambda x, _: x
         case "squeeze":
             return lambda x: x.squeeze(tuple(params["dimensions"]))
         case "reshape" if params["dimensions"] is None:
