@@ -15,6 +15,7 @@ from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 
 _TRIES = 50  # each quarters the radius, so these span thirty decades
+_BLIND_SHRINK = 64  # of a step that failed, though it promised only rounding
 ACCEPT, KEEP, GROW = 0.1, 0.25, 0.75  # ratios of actual to predicted fall
 _AIMED_ERROR = 0.05  # of the ratio; it grows with the step, so a better model is trusted further
 _SECULAR_STEPS = 6  # Newton steps on the damping; the radius needs no more than a few digits
@@ -85,7 +86,8 @@ def trust_region_search(
         predicted = -moves @ (slopes + curvatures * moves / 2)
         new = Iterate(point, *landscape.value_and_gradient(point))
         good = value - KEEP * predicted + _ROUNDING_UNITS * eps * abs(value)
-        new = correct(new, moves, damping, good)
+        is_visible = predicted > _ROUNDING_UNITS * eps * abs(value)
+        new = correct(new, moves, damping, select(is_visible, good, xp.inf))
         # Where rounding hides the change in the loss, the gradients still show it.
         by_gradients = (x - new.x) @ (region.slope + (new.gradient - gradient) / 2)
         as_predicted = abs(by_gradients - predicted) <= ACCEPT * predicted
@@ -95,7 +97,7 @@ def trust_region_search(
         ratio = select(usable, fall / predicted, zero)
         growth = xp.clip(_AIMED_ERROR / abs(1 - ratio), 2, fastest_growth)
         radius = select(ratio > GROW, xp.maximum(trial.radius, growth * length), trial.radius)
-        radius = select(ratio > KEEP, radius, length / 4)
+        radius = select(ratio > KEEP, radius, length / select(is_visible, 4, _BLIND_SHRINK))
         return Trial(select((point == x).all(), _TRIES, trial.tries + 1), radius, new, ratio)
 
     zero = xp.zeros((), x.dtype)
