@@ -160,7 +160,7 @@ def test_runs_that_have_ended_leave_their_groups(monkeypatch):
     sizes, work = [], compiled.CompiledGroups.work
     noting = lambda self, runs, **more: sizes.append(len(runs)) or work(self, runs, **more)
     monkeypatch.setattr(compiled.CompiledGroups, "work", noting)
-    monkeypatch.setattr("jaxgd._sweep.choice._cores", lambda: 1)
+    monkeypatch.setattr("jaxgd._sweep.choice.cores", lambda: 1)
     rates = [1e-3, 1e30, 1e30, 1e30] * 3
     runs = sweep(squared, START, (X[0], Y[0]), learning_rate=rates, epochs=900, group_size=4)
     assert sizes == [4, 4, 4, 3] and list(runs.steps[::4]) == [900] * 3

@@ -24,7 +24,7 @@ from jaxgd._trees import Tree
 
 # Runs have their verdicts once so many wait for each that steps; or one, after so many steps.
 _MANY, _LONG_WAIT = 8, 16
-_SMALLEST_SHARE = 8  # a group is at least the largest over this, if there are runs enough
+_SMALLEST_SHARE = 4  # a group is at least the largest over this, if there are runs enough
 
 
 @dataclasses.dataclass

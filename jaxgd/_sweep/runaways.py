@@ -20,6 +20,7 @@ _NEGLIGIBLE_GAIN = 0.03
 # Once all but a quarter of the runs have ended, the rest may take so many times their median, or
 # so many steps if that is more. MINPACK allows 200 Jacobians.
 STRAGGLERS, _TIMES_THE_MEDIAN, _STEPS_IN_ANY_CASE = 1 / 4, 8, 256
+_IDLE_SHARE = 4  # a run whose gain is negligible gets that limit over this
 
 
 class Runaways:
@@ -51,7 +52,8 @@ class Runaways:
         # A constant added to the loss must not make every gain look small.
         scale = np.minimum(abs(loss), states.trend.first[runs] - loss)
         is_idle = (self._losses[runs] - loss) * self._rows <= _NEGLIGIBLE_GAIN * scale
-        self._is_lost[runs] = is_idle & (grew & self._grew[runs]).any(1)
+        is_late = self._pool.step[runs] >= self._most_steps // _IDLE_SHARE
+        self._is_lost[runs] = is_idle & ((grew & self._grew[runs]).any(1) | is_late)
         self._losses[runs], self._sizes[runs], self._grew[runs] = loss, sizes, grew
 
     def after_review(self, runs: np.ndarray) -> None:
