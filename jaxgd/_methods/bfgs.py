@@ -72,7 +72,8 @@ class BFGS(Monotone):
         region, failures = landscape.region(x, here.gradient), state.failures
         is_first = (state.age == 0) & (failures == 0)
         is_due = (failures == _MEASURE_AFTER) | ((failures == 0) & _is_slow(state.age, len(x)))
-        afresh = lambda _, state: _afresh(state, landscape, here, region, is_due)
+        # It reads the trip's number, or XLA would lift the measuring out and do it at every step.
+        afresh = lambda trip, state: _afresh(state, landscape, here, region, is_due & (trip == 0))
         state = fori_loop(0, is_first | is_due, afresh, state)  # `cond` would copy the matrix
         state, direction = _learned(state, landscape, region)
 
