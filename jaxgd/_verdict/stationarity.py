@@ -81,7 +81,11 @@ def _view(
     xp, eps = landscape.xp, landscape.eps
     negligible, tolerable, vanished = allowed.negligible, allowed.tolerable, allowed.vanished
     slope = xp.where(vanished, 0, model.scale * slope)
-    prediction = model.predict(slope, xp.minimum(negligible, allowed.nearby), tolerable)
+    is_exact_fit = tolerances.is_zero_loss(value, negligible)
+    most_faint = tolerances.faint_gain(value, eps, bar.stuck)
+    enough = xp.minimum(negligible, allowed.nearby)
+    enough = select(is_exact_fit, enough, xp.minimum(enough, most_faint))
+    prediction = model.predict(slope, enough, tolerable)
     # A constant added to the loss makes any gain negligible, so the parameters must be close too.
     is_close = (prediction.clear_gain <= allowed.nearby) | allowed.is_quiet
     is_close &= allowed.each_is_close
@@ -89,12 +93,12 @@ def _view(
     # A valley too narrow for the precision may go on, far past what is predicted.
     faint = prediction.gain - prediction.clear_gain
     drowned = tolerances.is_drowned(prediction.least_curvature, negligible, value, eps)
-    resolved = faint <= tolerances.faint_gain(value, eps, bar.stuck)
+    resolved = faint <= most_faint
     resolved &= ~drowned | vanished.any()
     u = _in_units(x, model, free)
     fall = abs(value) + bar.achieved
     cancels = tolerances.is_cancelling(u, _in_units(bar.start, model, free), fall)
-    resolved |= tolerances.is_zero_loss(value, negligible) & ~cancels
+    resolved |= is_exact_fit & ~cancels
     noisy = tolerances.is_noisy(allowed.noise, value, bar.achieved, bar.resolution, u)
 
     seen = xp.maximum(abs(x), abs(bar.start))
@@ -117,7 +121,7 @@ def _view(
         is_stationary=(prediction.gain <= tolerable) & is_close,
         is_saddle=~(prediction.least_curvature > tolerances.negative_curvature(loose)),
         is_resolved=resolved & prediction.is_complete & ~noisy,
-        may_be_level=is_soft & ~tolerances.is_zero_loss(value, negligible),
+        may_be_level=is_soft & ~is_exact_fit,
     )
 
 
