@@ -4,14 +4,27 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.problems.nist import REFERENCE
+from jaxgd._data import devices
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--imitate-gpu", action="store_true", help="with the first of two CPU devices")
+
+
+def pytest_configure(config):
+    if config.getoption("--imitate-gpu"):
+        jax.config.update("jax_num_cpu_devices", 2)
+        gpu, host = jax.devices("cpu")
+        devices.platform_of = lambda device: "gpu" if device == gpu else "cpu"
+        devices.host = lambda: host
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("no GPU")
+    if item.get_closest_marker("gpu") and devices.default_platform() != "gpu":
+        pytest.skip("needs a GPU, or --imitate-gpu")
 
 
 @pytest.fixture

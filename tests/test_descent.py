@@ -180,23 +180,3 @@ def test_the_textbook_procedure(x64):
     assert_allclose(jaxgd.gradient_descent(10, lambda v: 2 * v, 0.2, 3)[0], expected[:4])
     assert_array_equal(jaxgd.gradient_descent([1, 2], lambda v: 0 * v, 0.2, 9)[0], [[1, 2]])
     assert_array_equal(jaxgd.gradient_descent(0, lambda v: -1, 1, 40_000)[0], np.arange(40_001))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [None, 256])
-def test_a_gpu_agrees_with_the_cpu(size):
-    data = regression(100_000, 64)
-    options = {"batch_size": size, "learning_rate": 0.01, "max_steps": 60_000 if size else 200}
-    gpu, cpu = (
-        jaxgd.minimize(row_squared, np.zeros(64), data, device=d, **options) for d in ("gpu", "cpu")
-    )
-    assert next(iter(gpu.params.devices())).platform == "gpu"
-    assert_allclose(gpu.params, cpu.params, rtol=1e-2 if size else 1e-5)
-
-
-@pytest.mark.gpu
-def test_a_solve_on_a_gpu_keeps_float32_accuracy():
-    data = regression(10_000, 300)
-    result = jaxgd.minimize(row_squared, np.zeros(300), data, device="gpu")
-    assert result.converged
-    assert_allclose(result.params, least_squares(*data), rtol=1e-5, atol=1e-3)

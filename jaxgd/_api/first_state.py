@@ -34,7 +34,7 @@ def first_state(prepared: Prepared, resume: Result | None) -> tuple[State, Scala
     if record.layout.trained != prepared.layout.trained:
         raise _differing("parameters")
     old, ended = _where_it_ended(record, prepared, fresh)
-    old, ended = prepared.placement.put(
+    old, ended = prepared.placement.adopt(
         (with_loader_rows(old, problem, prepared.sources[0]), ended)
     )
     state = problem.apply(continued, old, fresh, Change(loss=True), ended)

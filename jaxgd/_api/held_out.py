@@ -48,6 +48,7 @@ def held_out_of(
         raise ValueError(
             f"Rows of the validation data have shapes {found}, but those of data {expected}."
         )
+    source.stream_if_too_large(builder.placement)
     tracer = dataclasses.replace(evaluator, dataset=source.dataset, grad=None)
     objective = builder.placement.put(builder.build(tracer, source))
     if not source.is_streamed:

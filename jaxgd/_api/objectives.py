@@ -98,9 +98,9 @@ class ObjectiveBuilder:
         if source.is_streamed:
             if tracer is self.tracer and not tracer.per_example:
                 raise ValueError(
-                    "A full batch of data on disk is read in chunks, which needs independent rows."
-                    " Use @jaxgd.per_example or Extras(chunk_size=...), give a batch_size, or load"
-                    " the data with np.array(...)."
+                    "A full batch of data on disk, or too large for the device, is read in chunks,"
+                    " which needs independent rows. Use @jaxgd.per_example or"
+                    " Extras(chunk_size=...), give a batch_size, or load a file with np.array(...)."
                 )
             return Chunking(plan.streamed_chunk(1, self.cost))
         if self.placement.mesh is not None or not source.dataset.leaves:

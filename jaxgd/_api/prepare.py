@@ -1,8 +1,7 @@
 """Assembles the checked arguments of a call into a problem and its start."""
 
-import contextlib
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +21,9 @@ from jaxgd._api.held_out import held_out_of
 from jaxgd._api.methods import MethodBuilder
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._backend import is_staging
-from jaxgd._data import plan
+from jaxgd._data import devices, plan
 from jaxgd._data.loader_rows import LoaderRows
-from jaxgd._data.placement import Placement, default_platform, own_placement, requested_placement
+from jaxgd._data.placement import Placement, own_placement, requested_placement
 from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import Problem, Settings
 from jaxgd._loop.state import Clock
@@ -33,7 +32,7 @@ from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate
 from jaxgd._objective.constraints import build_limits
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
-from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, full_precision
+from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, usual_precision
 from jaxgd._objective.params import split_params
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
@@ -68,7 +67,8 @@ def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) ->
     validation = checks.of_type("validation", call.validation, Validation)
     constraints = checks.of_type("constraints", call.constraints, Constraints, Constraints())
     layout, params = split_params(call.params, constraints)
-    limits = build_limits(constraints, call.params, layout, params)
+    with usual_precision(devices.best_platform(), is_exact=True):  # a rough projection would miss
+        limits = build_limits(constraints, call.params, layout, params)
     epochs = checks.whole_number("epochs", call.epochs, 0)
     max_steps = checks.whole_number("max_steps", call.max_steps, 0)
     source = open_source(call.data, call.loss, "data", extras.weights, epochs, max_steps, done)
@@ -89,10 +89,12 @@ def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) ->
     chosen = requested_placement(call.device, (params, source.dataset.leaves, model))
     chosen = chosen and chosen.following((params, model))
 
-    with _precision(chosen.platform if chosen else default_platform(), exact):
+    with usual_precision(chosen.platform if chosen else devices.default_platform(), exact):
         cost = tracer.row_cost(min(batching.size, extras.chunk_size or batching.size))
         step_flops = cost.flops * batching.size + cost.parameters
-        placement = chosen or own_placement(step_flops, (params, rate), source.dataset.leaves)
+        placement = chosen or own_placement(step_flops, source.dataset.leaves)
+        if not for_runs:
+            source.stream_if_too_large(placement)
         builder = ObjectiveBuilder(tracer, cost, batching, placement)
         on_batches, on_all_rows = builder.on_batches(source), builder.on_all_rows(source)
         evaluation = builder.evaluation(source)
@@ -187,8 +189,3 @@ def _as_array(number: Tree) -> np.ndarray:
 
 def _a_key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
-
-
-def _precision(platform: str, exact: bool) -> contextlib.AbstractContextManager[Any]:
-    unset = jax.config.jax_default_matmul_precision is None
-    return full_precision(platform) if exact and unset else contextlib.nullcontext()

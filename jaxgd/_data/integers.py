@@ -6,6 +6,7 @@ The same values are sound as indices or in integer arithmetic, so the loss's own
 import jax
 import numpy as np
 
+from jaxgd._data import devices
 from jaxgd._data.arrays import EXACT_UP_TO, collapses, wrecked_column
 from jaxgd._data.dataset import Dataset, is_on_disk
 from jaxgd._staging.conversions import converted_integers
@@ -47,7 +48,7 @@ def _is_wide_integer_on_host(leaf: Tree) -> bool:
     if not (np.issubdtype(getattr(leaf.dtype, "type", float), np.integer)):
         return False
     if isinstance(leaf, jax.Array):
-        on_host = not is_traced(leaf) and {d.platform for d in leaf.devices()} == {"cpu"}
+        on_host = not is_traced(leaf) and devices.is_on_host(leaf)
         return on_host and leaf.is_fully_addressable and leaf.dtype.itemsize >= 4
     return hasattr(leaf, "__getitem__") and leaf.dtype.itemsize >= 4
 

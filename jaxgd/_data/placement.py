@@ -10,27 +10,37 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxgd._backend import Array, is_key, is_staging, namespace
-from jaxgd._data import plan
+from jaxgd._backend import Array, is_key, is_staging, namespace, to_host
+from jaxgd._data import devices, plan
 from jaxgd._data.buffers import aligned
 from jaxgd._data.processes import refuse_differing, spans_processes
 from jaxgd._data.rows import Resident
 from jaxgd._data.sharded import Sharded
 from jaxgd._staging.meshes import automatic, replicated, sharding_of
+from jaxgd._staging.primitives import is_transformed
 from jaxgd._trees import Leaves, Tree, copied_on_device, is_traced
 
 _ADOPTED_FROM = 2**22  # bytes
 # Bytes. A copy of less on each device costs little memory, and spares the exchange of rows.
 SHARDED_FROM = 2**26
+_MOST_FOR_DATA = 0.75  # of a device's memory
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     platform: str
-    device: Any = None  # None, with no mesh: wherever JAX puts things
+    device: devices.Device = None  # None, with no mesh: wherever JAX puts things
     mesh: Mesh | None = None
     # The shape of each parameter, and how the user divided it over the mesh.
     divisions: tuple[tuple[tuple[int, ...], PartitionSpec], ...] = ()
+    is_detour: bool = (
+        False  # jaxgd chose the host for its speed, and the user expects no trace of that
+    )
+
+    @classmethod
+    def on(cls, device: devices.Device) -> "Placement":
+        # Inside the user's program, it runs wherever that does.
+        return cls(devices.best_platform() if is_staging() else devices.platform_of(device), device)
 
     def following(self, params: Tree) -> "Placement":
         """With a note of how `params` are sharded, for `put_back`."""
@@ -66,6 +76,14 @@ class Placement:
         """Moves what the user has not placed. Small host arrays travel with each call instead."""
         return jax.tree.map(self._put, tree)
 
+    def adopt(self, tree: Tree) -> Tree:
+        """The same for arrays from another run, which must not drag this one to their device."""
+        if self.device is None and self.mesh is None:
+            is_placed = lambda x: isinstance(x, jax.Array) and not is_traced(x) and x.committed
+            is_stray = lambda x: is_placed(x) and x.devices() != {devices.default()}
+            tree = jax.tree.map(lambda x: _unplaced(x) if is_stray(x) else x, tree)
+        return self.put(tree)
+
     def copy(self, tree: Tree) -> Tree:
         """The same, in memory that nobody else holds."""
         is_placed = self.device is not None or self.mesh is not None
@@ -74,7 +92,10 @@ class Placement:
         return copied_on_device(self.put(tree) if is_placed else tree)
 
     def for_user(self, tree: Tree) -> Tree:
-        """JAX arrays, where the run happened."""
+        """JAX arrays, where the user asked for the run or would expect it."""
+        if self.is_detour:
+            with jax.default_device(None):
+                return jax.tree.map(_unplaced, tree)
         if self.mesh is None:
             return jax.device_put(tree, self.device)
         is_on_host = any(not isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
@@ -83,6 +104,14 @@ class Placement:
     def as_default(self) -> contextlib.AbstractContextManager[Any]:
         """So that a program whose arguments are all on the host runs here too."""
         return contextlib.nullcontext() if self.device is None else jax.default_device(self.device)
+
+    def can_hold(self, leaves: Leaves) -> bool:
+        """Whether data from the host leaves room to compute on the device."""
+        if self.platform == "cpu" or self.mesh is not None:
+            return True
+        memory = devices.memory_of(self.device or devices.default())
+        size = sum(x.size * jax.dtypes.canonicalize_dtype(x.dtype).itemsize for x in leaves)
+        return memory is None or size <= _MOST_FOR_DATA * memory
 
     def resident(self, leaves: Leaves, split: bool) -> Resident:
         """Large data is always split. So is any with `split`, if its rows divide evenly."""
@@ -154,6 +183,14 @@ class Placement:
             return jax.device_put(leaf, target)
 
 
+def _unplaced(leaf: Array) -> jax.Array:
+    """On the default device, and free to follow other arrays."""
+    if is_key(leaf):
+        bits = _unplaced(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))  # type: ignore[arg-type]
+    return jax.device_put(to_host(leaf))
+
+
 def _from_host(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """Each process places the parts that its own devices hold, and waits for no other."""
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
@@ -166,44 +203,42 @@ def requested_placement(device: Any, arrays: Tree) -> Placement | None:
     if device is None:
         if meshes:
             mesh = automatic(meshes[0])
-            first = mesh.devices.flat[0]
-            return Placement(first.platform, *((first, None) if mesh.size == 1 else (None, mesh)))
+            return Placement.on(mesh.devices.flat[0]) if mesh.size == 1 else _on_mesh(mesh)
         placed = [next(iter(leaf.devices())) for leaf in leaves if leaf.committed]
-        return Placement(placed[0].platform, placed[0]) if placed else None
+        return Placement.on(placed[0]) if placed else None
 
     if isinstance(device, str):
         try:
             device = jax.local_devices(backend=device)[0]
         except RuntimeError as error:
             raise ValueError(f"device={device!r}, but JAX has only {jax.devices()}.") from error
-    devices = list(device) if isinstance(device, Sequence) else [device]
-    if not devices or not all(isinstance(item, jax.Device) for item in devices):
+    listed = list(device) if isinstance(device, Sequence) else [device]
+    if not listed or not all(isinstance(item, jax.Device) for item in listed):
         raise TypeError(f"device must be 'cpu', 'gpu', a jax.Device or a list, but is {device!r}.")
-    if len(devices) == 1:
-        return Placement(devices[0].platform, devices[0])
-    mesh = automatic(meshes[0] if meshes else _mesh_of(devices))
-    if set(mesh.devices.flat) != set(devices):
+    if len(listed) == 1:
+        return Placement.on(listed[0])
+    mesh = automatic(meshes[0] if meshes else _mesh_of(listed))
+    if set(mesh.devices.flat) != set(listed):
         raise ValueError(f"device={device!r}, but some arrays are sharded over other devices.")
-    return Placement(devices[0].platform, mesh=mesh)
+    return _on_mesh(mesh)
 
 
-def _mesh_of(devices: list[Any]) -> Mesh:
+def _on_mesh(mesh: Mesh) -> Placement:
+    return Placement(devices.platform_of(mesh.devices.flat[0]), mesh=mesh)
+
+
+def _mesh_of(listed: list[devices.Device]) -> Mesh:
     """With the axes of any that `jax.set_mesh` has set, as `shard_map` accepts no others."""
     context = jax.sharding.get_abstract_mesh()
-    if context.size != len(devices):
-        return Mesh(np.array(devices), ("rows",))
-    return Mesh(np.reshape(devices, context.axis_sizes), context.axis_names)
+    if context.size != len(listed):
+        return Mesh(np.array(listed), ("rows",))
+    return Mesh(np.reshape(listed, context.axis_sizes), context.axis_names)
 
 
-def default_platform() -> str:
-    device = jax.config.jax_default_device
-    return jax.default_backend() if device is None else getattr(device, "platform", device)
-
-
-def own_placement(step_flops: float, inputs: Tree, data: Leaves) -> Placement:
-    """For when the user has placed nothing."""
-    movable = not is_traced(inputs) and not any(isinstance(leaf, jax.Array) for leaf in data)
-    unset = jax.config.jax_default_device is None and "cpu" in (jax.config.jax_platforms or "cpu")
-    if default_platform() != "cpu" and movable and unset and plan.belongs_on_host(step_flops):
-        return Placement("cpu", jax.local_devices(backend="cpu")[0])
-    return Placement(default_platform())
+def own_placement(step_flops: float, data: Leaves) -> Placement:
+    """For when the user has placed nothing. Under a transformation, their values decide."""
+    platform, is_movable = devices.default_platform(), jax.config.jax_default_device is None
+    is_movable &= not is_transformed() and not any(isinstance(leaf, jax.Array) for leaf in data)
+    if platform != "cpu" and is_movable and plan.belongs_on_host(step_flops) and devices.host():
+        return Placement("cpu", devices.host(), is_detour=True)
+    return Placement(platform)

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._backend import Array, is_key
+from jaxgd._data import devices
 from jaxgd._data.shuffle import shuffled
 from jaxgd._staging.cache import compiled
 from jaxgd._staging.gathering import rows_at
@@ -97,7 +98,7 @@ class Resident:
 
 def _is_in_host_memory(leaf: jax.Array) -> bool:
     is_concrete = not isinstance(leaf, jax.core.Tracer) and not is_key(leaf)
-    return is_concrete and all(device.platform == "cpu" for device in leaf.devices())
+    return is_concrete and devices.is_on_host(leaf)
 
 
 def even_share(rows: int, most: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd._data import devices
 from jaxgd._data.dataset import Dataset, read_data, with_weights
 from jaxgd._data.disk import ArrayReader
 from jaxgd._data.loader import Loader, is_loader
@@ -14,6 +15,7 @@ from jaxgd._data.placement import Placement
 from jaxgd._data.processes import refuse_differing
 from jaxgd._data.rows import Rows
 from jaxgd._data.streamed import Feed, Streamed
+from jaxgd._staging.primitives import is_transformed
 
 _ROWS_COMPARED = 4  # between processes: the two ends, and two more
 
@@ -24,10 +26,16 @@ class Source:
     loader: Loader | None = None
     feed: Feed | None = None
     _loader_rows: LoaderRows | None = None
+    _overflows: bool = False
 
     @property
     def is_streamed(self) -> bool:
-        return self.dataset.on_disk
+        return self._overflows or self.dataset.on_disk
+
+    def stream_if_too_large(self, placement: Placement) -> None:
+        """Rows that the device has no room for are read as those on disk are."""
+        on_host = [leaf for leaf in self.dataset.leaves if isinstance(leaf, np.ndarray)]
+        self._overflows = not is_transformed() and not placement.can_hold(on_host)
 
     @property
     def rereads_loader(self) -> bool:
@@ -51,6 +59,11 @@ class Source:
         if self.live_loader is not None:
             self._loader_rows = LoaderRows(self.live_loader, placement)
             return self._loader_rows
+        if devices.host() is None:
+            raise ValueError(
+                f"{dataset.names[0]} must be streamed, for which JAX needs its CPU backend too."
+                " Add cpu to JAX_PLATFORMS, or give the data as a loader."
+            )
         refuse_differing(mesh, self._outline(), f"their rows of {dataset.names[0]}")
         self.feed = Feed(ArrayReader(dataset), dataset.rows, mesh)
         handle, row = np.int32(self.feed.handle), tuple(dataset.shapes(None))

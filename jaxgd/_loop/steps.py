@@ -12,7 +12,7 @@ from jaxgd._loop.monitors import watches_last_move
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State, Sums
 from jaxgd._methods.contract import Step
-from jaxgd._objective.loss import NO_CONTEXT, Loss
+from jaxgd._objective.loss import NO_CONTEXT, Loss, usual_precision
 from jaxgd._staging import lockstep
 from jaxgd._trees import Leaves, Tree, cast_like, l1_norm, norm, zeros_like
 
@@ -22,7 +22,8 @@ def take_step(problem: Problem, state: State, rows: Rows) -> tuple[State, Step]:
     step = state.clock.step
     context = problem.context(state.origin.seed, step, state.model)
     loss = Loss(problem.on_batches, rows, NO_CONTEXT if problem.steps_on_host else context)
-    taken = problem.method.step(state.method, state.params, loss, problem.limits)
+    with usual_precision(problem.on_batches.platform, problem.is_exact):  # for backward rules
+        taken = problem.method.step(state.method, state.params, loss, problem.limits)
     model = cast_like(taken.outputs.state, state.model)
     state = state._replace(params=taken.params, method=taken.state, model=model)
     return state.with_trend(first=select(step == 0, taken.outputs.value, state.trend.first)), taken

@@ -19,7 +19,7 @@ import numpy as np
 from jaxgd._backend import Array, Scalar, namespace
 from jaxgd._data.plan import SMALLEST_TABLE
 from jaxgd._methods.by_rows import Selection, step_by_rows
-from jaxgd._methods.contract import Method, Step, Traits, projected_slope, updated
+from jaxgd._methods.contract import Method, Step, Traits, in_each_step, projected_slope, updated
 from jaxgd._objective.limits import Limits, Region
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._trees import Leaves, l1_norm, norm, pytree, static
@@ -88,7 +88,9 @@ class AveragedAdam(Method):
             usable, jnp.minimum((1 + _RECOVERY / t) * state.damping, 1), state.damping / 2
         )
         first = lambda: _first_distance(outputs.value, gradient)
-        first_distance = first() if self.tables else jax.lax.cond(count == 1, first, lambda: 0 * t)
+        first_distance = (
+            first() if self.tables else in_each_step(loss, count == 1, first, lambda: 0 * t)
+        )
         regions = limits.regions(here, gradient) if limits.is_box else [None] * len(params)
         slope = gradient
         if limits.prox is not None:

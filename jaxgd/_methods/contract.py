@@ -1,12 +1,15 @@
 """What the loop and the driver may ask of a method. They know no method by name."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
-from jaxgd._backend import Scalar, namespace, select
+from jaxgd._backend import Scalar, cond, namespace, select
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._trees import Leaves, Tree, difference, norm
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,15 @@ class Method(Protocol):
     def is_exhausted(self, state: Tree) -> Scalar:
         """Whether it has failed to find any step, even afresh."""
         return False
+
+
+def in_each_step(
+    loss: Loss, condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]
+) -> T:
+    """`cond`. A GPU would wait for the host to test it, which takes longer than doing both."""
+    if loss.objective.platform == "cpu":
+        return cond(condition, if_true, if_false)
+    return select(condition, if_true(), if_false())
 
 
 def evaluate(loss: Loss, limits: Limits, params: Leaves) -> tuple[Outputs, Leaves]:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd._backend import Scalar, cond, into, namespace
+from jaxgd._backend import Scalar, into, namespace
 from jaxgd._methods.by_rows import Selection, step_by_rows
-from jaxgd._methods.contract import Method, Step, Traits, projected_slope, updated
+from jaxgd._methods.contract import Method, Step, Traits, in_each_step, projected_slope, updated
 from jaxgd._methods.lazy import owners_of
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
@@ -66,7 +66,7 @@ class Transformation(Method):
         # It is shown only the slope that is open to it, so that its fixed points are optima.
         inputs = (limits.slopes(here, gradient), before, here, outputs.value, step)
         if limits.prox is not None and limits.prox_penalty is None:
-            inputs = (self._slope_under_projection(limits, *inputs), *inputs[1:])
+            inputs = (self._slope_under_projection(loss, limits, *inputs), *inputs[1:])
         if self.tables:
             updates, after = on_rows(self.updates[ANY_ROWS], *inputs)
         elif ANY_ROWS in self.updates:
@@ -80,7 +80,13 @@ class Transformation(Method):
         return Step(rows.put(params, moved), after, outputs, gradient, move)
 
     def _slope_under_projection(
-        self, limits: Limits, gradient: Leaves, state: Tree, params: Leaves, *rest: Scalar
+        self,
+        loss: Loss,
+        limits: Limits,
+        gradient: Leaves,
+        state: Tree,
+        params: Leaves,
+        *rest: Scalar,
     ) -> Leaves:
         """The whole gradient for plain descent, whose projected steps are right as they are."""
         if ANY_ROWS not in self.updates:  # a line search, which sets the length itself
@@ -91,7 +97,7 @@ class Transformation(Method):
             return projected()
         rate = norm(updates) / norm(gradient)
         aside = norm([update + rate * slope for update, slope in zip(updates, gradient)])
-        return cond(aside > _ASIDE * norm(updates), projected, lambda: gradient)
+        return in_each_step(loss, aside > _ASIDE * norm(updates), projected, lambda: gradient)
 
     def by_rows(self, tables: frozenset[int], params: Tree, repeats: bool) -> "Transformation":
         """Updating by rows those of `tables` for which that provably changes nothing.

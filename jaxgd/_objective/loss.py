@@ -33,6 +33,12 @@ def full_precision(platform: str) -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def usual_precision(platform: str, is_exact: bool) -> contextlib.AbstractContextManager[Any]:
+    """Full for a deterministic loss, unless the user has chosen. Mini-batches' noise hides more."""
+    is_unset = jax.config.jax_default_matmul_precision is None
+    return full_precision(platform) if is_exact and is_unset else contextlib.nullcontext()
+
+
 class Context(NamedTuple):
     """What a loss may take besides parameters and rows."""
 

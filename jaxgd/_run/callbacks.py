@@ -112,7 +112,7 @@ class Snapshot:
             status=np.int32(Status.STOPPED if new.status == Status.STOPPED else RUNNING)
         )
         change = Change(loss=True, data=data is not None, point=params is not None, ending=False)
-        run.state = run.problem.apply(continued, run.placement.put(new), run.state, change)
+        run.state = run.problem.apply(continued, run.placement.adopt(new), run.state, change)
 
 
 def _loss(problem: Problem, state: State) -> Scalar:

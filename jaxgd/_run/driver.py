@@ -118,8 +118,9 @@ class Run:
         }
 
     def record(self) -> Record:
-        state, outcome = finish(self.problem, self.state)
-        diagnosis = diagnose(self.problem, state, Status(int(outcome.status)))
+        with self.placement.as_default():  # it may be asked for long after the call
+            state, outcome = finish(self.problem, self.state)
+            diagnosis = diagnose(self.problem, state, Status(int(outcome.status)))
         return self._record_of(state, outcome, diagnosis)
 
     def unmeasured_record(self) -> Record:

@@ -265,6 +265,11 @@ def writes_to_inputs(closed: ClosedJaxpr) -> bool:
     return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in closed.effects)
 
 
+def is_transformed() -> bool:
+    """Whether the caller is under `jit`, `vmap`, `grad` or their like."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
 def may_be_differentiated() -> bool:
     """Whether the caller is under any transformation but `vmap`."""
     current = core.find_top_trace(())

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from jaxgd._api.objectives import ObjectiveBuilder
+from jaxgd._data import devices
 from jaxgd._data.dataset import Dataset, with_weights
-from jaxgd._data.placement import Placement, default_platform, requested_placement
+from jaxgd._data.placement import Placement, requested_placement
 from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
 from jaxgd._objective.landscape import Landscape
@@ -64,7 +65,10 @@ class Model(NamedTuple):
 
     def loss_on(self, source: Source) -> Loss:
         dataset, rows = source.dataset, source.dataset.rows
-        placement = requested_placement(None, dataset.leaves) or Placement(default_platform())
+        placement = requested_placement(None, dataset.leaves) or Placement(
+            devices.default_platform()
+        )
+        source.stream_if_too_large(placement)
         parts = self.extras, self.layout, self.like, dataset, shapes_of(NO_CONTEXT), self.sign
         tracer = LossTracer("loss", self.loss, None, *parts)
         size = rows if source.loader is None else source.loader.batch_size
