@@ -2,18 +2,21 @@
 
     python examples/three_modes.py [table.csv]
 
-A table's last column is the target, and a header row is optional. The default is the diabetes data
-that scikit-learn ships.
+The file may be separated by commas, semicolons or tabs. Its last column is the target, and a row of
+column names is optional. The default is the diabetes data that scikit-learn ships.
 """
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import optax
-import pandas as pd
 from sklearn.datasets import load_diabetes
 
 import jaxgd
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from examples.csv_table import read_table
 
 
 @jaxgd.per_example
@@ -21,23 +24,8 @@ def loss(p, x, y):
     return (x @ p["w"] + p["b"] - y) ** 2 / 2
 
 
-def read(path):
-    table = pd.read_csv(path, index_col=False)
-    if pd.to_numeric(table.columns, errors="coerce").notna().all():  # no header after all
-        table = pd.read_csv(path, header=None)
-    table = table.dropna(how="all").dropna(how="all", axis=1)  # as spreadsheets leave them
-    if table.shape[1] < 2:
-        sys.exit(f"{path} needs two or more columns of numbers, separated by commas.")
-    for name, column in table.items():
-        if len(bad := column[pd.to_numeric(column, errors="coerce").isna()]):
-            sys.exit(
-                f"{path}: row {bad.index[0] + 1} of {name!r} is {bad.iloc[0]!r}, not a number."
-            )
-    return table.astype(float)
-
-
 def main(path=None):
-    table = load_diabetes(as_frame=True, scaled=False).frame if path is None else read(path)
+    table = load_diabetes(as_frame=True, scaled=False).frame if path is None else read_table(path)
     x, y = table.iloc[:, :-1], table.iloc[:, -1]
     x = (x - x.mean()) / x.std().replace(0, 1)  # one rate has to suit every column
     start, decay = {"w": np.zeros(x.shape[1]), "b": 0}, optax.cosine_decay_schedule

@@ -5,7 +5,7 @@ from importlib import import_module
 import matplotlib
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy.optimize import curve_fit
 from sklearn.datasets import load_diabetes
 
@@ -28,17 +28,11 @@ def teach(tmp_path, monkeypatch):
     return run
 
 
-def test_three_modes(tmp_path):
+def test_three_modes():
     example, (x, y) = import_module("examples.three_modes"), load_diabetes(return_X_y=True)
     x = np.c_[np.ones(len(y)), x]
     least = np.mean((x @ least_squares(x, y) - y) ** 2) / 2
     assert_allclose([result.loss for result in example.main().values()], least, rtol=0.005)
-    for text in ("1,2\n3,4\n", "x,y\n1,2\n3,4\n", "x,y,\n1,2,\n,,\n3,4,\n"):
-        (tmp_path / "table.csv").write_text(text)
-        assert_array_equal(example.read(tmp_path / "table.csv"), [[1, 2], [3, 4]])
-    (tmp_path / "table.csv").write_text("x,y\n1,2\nOslo,4\n")
-    with pytest.raises(SystemExit, match="row 2 of 'x' is 'Oslo'"):
-        example.read(tmp_path / "table.csv")
 
 
 def test_from_disk(monkeypatch):

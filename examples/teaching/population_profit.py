@@ -2,16 +2,20 @@
 
     python examples/teaching/population_profit.py data.csv
 
-The file has two columns, population and profit, and no header.
+The file has two columns, population and profit, separated by commas, semicolons or tabs. A row of
+column names is optional.
 """
 
 import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 
 import jaxgd
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+from examples.csv_table import read_table
 
 
 def cost(theta, population, profit):
@@ -19,10 +23,10 @@ def cost(theta, population, profit):
 
 
 def main(path):
-    table = pd.read_csv(path, header=None)
+    table = read_table(path)
     if table.shape[1] != 2:
-        sys.exit(f"{path} must have two comma-separated columns, but has {table.shape[1]}.")
-    data = table[0].rename("population"), table[1].rename("profit")
+        sys.exit(f"{path} must have two columns, population and profit, but has {table.shape[1]}.")
+    data = table.iloc[:, 0].rename("population"), table.iloc[:, 1].rename("profit")
     result = jaxgd.minimize(cost, np.zeros(2), data, learning_rate=0.01, epochs=1000, path=True)
     print(result)
 
