@@ -4,24 +4,33 @@ strict: true
 validation:
   anchors: warn
 nav:
-  - index.md
-  - modes.md
-  - methods.md
-  - verdicts.md
-  - features.md
-  - constraints.md
-  - uncertainty.md
-  - sweeps.md
-  - estimators.md
-  - scaling.md
-  - tables.md
-  - gpu.md
-  - migrating.md
-  - performance.md
-  - architecture.md
-  - checkpoint-format.md
-  - api.md
-  - contributing.md
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Tasks:
+      - modes.md
+      - methods.md
+      - training.md
+      - constraints.md
+      - uncertainty.md
+      - sweeps.md
+      - transformations.md
+      - checkpoints.md
+      - scaling.md
+      - tables.md
+      - gpu.md
+      - devices.md
+      - estimators.md
+      - plots.md
+      - migrating.md
+      - examples.md
+  - Reference:
+      - verdicts.md
+      - api.md
+      - combinations.md
+      - performance.md
+      - checkpoint-format.md
+      - architecture.md
+      - contributing.md
 plugins:
   - search
   - mkdocstrings:
