@@ -102,7 +102,8 @@ def trial(kind, size, rule, seed, searching):
 
     start = np.r_[centre + searching * rng.normal(0, 0.3, size - 2), last] * units
     hidden, grad = _behind(rule, loss)
-    budget = {"max_steps": 60} if searching else {"learning_rate": 0.0, "max_steps": 12}
+    steps = 60 if rule in RULES[:2] else 400  # without a Hessian, each step is far cheaper
+    budget = {"max_steps": steps} if searching else {"learning_rate": 0.0, "max_steps": 12}
     result = jaxgd.minimize(hidden, start, grad=grad, **budget)
     z = np.asarray(result.params, float) / units
     return result.converged, bool(np.all(_near(z[:-2], centre)) and is_minimum(*z[-2:]))
