@@ -11,7 +11,17 @@ from benchmarks.problems import mgh, nist
 from benchmarks.problems.judge import can_descend, rescaled_fit
 from benchmarks.problems.training import TASKS, best_of_adam
 from jaxgd import minimize
-from tests.common import *
+from tests.common import (
+    DATA,
+    START,
+    fit,
+    least_squares,
+    logistic,
+    regression,
+    row_squared,
+    squared,
+    squared_gradient,
+)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from jaxgd._api.prepare import prepare
 from jaxgd._checkpoint import schema, store
 from jaxgd._run.begin import begin
 from tests import saved_runs
-from tests.common import *
+from tests.common import DATA, ROOT, START, assert_same_run, fit, row_squared, squared, start_python
 
 OPTIONS = {"batch_size": 7, "optimizer": optax.adam(0.01), "epochs": 6}
 
@@ -73,7 +73,7 @@ def test_a_result_loads_without_running(tmp_path):
     assert_array_equal(loaded.history.params["scale"], result.history.params["scale"])
     assert loaded.message == result.message
     assert_array_equal(jaxgd.load(tmp_path).params["params['w']"], result.params["w"])
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
         jaxgd.load(tmp_path / "absent")
 
 

@@ -14,7 +14,7 @@ import jaxgd
 from jaxgd._api.call import Call
 from jaxgd._api.prepare import prepare
 from jaxgd._staging.cache import RecentlyUsed
-from tests.common import *
+from tests.common import fit, q, regression, squared
 
 
 def one_step(loss):

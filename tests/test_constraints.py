@@ -9,7 +9,7 @@ from sklearn.linear_model import Lasso
 
 import jaxgd
 from jaxgd import Constraints, Extras, minimize
-from tests.common import *
+from tests.common import DATA, ROOT, fit, q, regression, squared, squared_gradient
 
 METHODS = [{}, {"learning_rate": 0.1}, {"optimizer": optax.adam(0.05)}]
 
@@ -100,7 +100,7 @@ def test_positive_parameters_also_with_a_hand_derived_gradient():
 
 
 keep = lambda w: w
-REFUSED = {  # the rows of the table in docs/features.md
+REFUSED = {  # the rows of the table in docs/combinations.md
     "`ema` with jaxgd's own full-batch methods": lambda: fit(extras=Extras(ema=0.9)),
     "`ema` with `l1` or `prox`": lambda: fit(
         extras=Extras(ema=0.9), constraints=soft_threshold, learning_rate=0.1
@@ -156,7 +156,7 @@ def test_an_unworkable_combination_is_refused(combination):
 
 
 def test_the_manual_lists_exactly_those():
-    table = (ROOT / "docs/features.md").read_text().split("## Combinations")[1]
+    table = (ROOT / "docs/combinations.md").read_text()
     assert [line.split(" | ")[0][2:] for line in table.splitlines() if line.startswith("| ")][
         1:
     ] == list(REFUSED)

@@ -11,7 +11,17 @@ import jaxgd
 from jaxgd import Status
 from jaxgd._data import plan
 from jaxgd._data.shuffle import shuffled
-from tests.common import *
+from tests.common import (
+    DATA,
+    START,
+    assert_same_run,
+    fit,
+    q,
+    regression,
+    row_squared,
+    squared,
+    squared_gradient,
+)
 
 
 def test_the_tutorial_run(x64, tutorial):

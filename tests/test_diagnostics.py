@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxgd import diagnostics
-from tests.common import *
+from tests.common import DATA, START, logistic, q, regression, rosenbrock, squared, squared_gradient
 
 
 def test_the_gradient_check_names_the_wrong_leaf():

@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import jaxgd
 from benchmarks.problems import nist
 from jaxgd.estimators import GDClassifier, GDRegressor
-from tests.common import *
+from tests.common import DATA, least_squares, regression
 
 
 @pytest.mark.slow

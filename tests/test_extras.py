@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Extras, Status, minimize
-from tests.common import *
+from tests.common import DATA, fit, least_squares, regression, squared
 
 X, Y = DATA
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxgd import Constraints, minimize
-from tests.common import *
+from tests.common import regression, squared
 
 
 @pytest.mark.parametrize(("features", "method"), [(3, {}), (3, {"learning_rate": 0.3}), (520, {})])

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Constraints, Extras, minimize
-from tests.common import *
+from tests.common import DATA, START, assert_same_run, fit, q, squared
 
 X, Y = DATA
 STEPS = {"learning_rate": 0.05, "batch_size": 16, "epochs": 2}

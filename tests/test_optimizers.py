@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from optax import contrib
 
 import jaxgd
-from tests.common import *
+from tests.common import DATA, START, fit, least_squares, q, squared, squared_gradient
 
 PLAIN, VALUE = lambda f, v, g: {}, lambda f, v, g: {"value": v}
 SEARCH = lambda f, v, g: {"value": v, "grad": g, "value_fn": f}

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Callback, Status, Validation, minimize
-from tests.common import *
+from tests.common import assert_same_run, fit, q
 
 distance = lambda w, y: (w - y) ** 2
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import plot
-from tests.common import *
+from tests.common import q
 
 matplotlib.use("Agg")
 

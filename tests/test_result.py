@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import jaxgd
 from jaxgd._loop import history
-from tests.common import *
+from tests.common import assert_same_run, fit, q
 
 
 def test_a_long_history_is_thinned_evenly_and_keeps_its_last_entry():

@@ -15,7 +15,7 @@ from jaxgd._checkpoint import identity
 from jaxgd._data import dataset as data
 from jaxgd._data import plan
 from jaxgd._data.streamed import Block, Feed, Streamed
-from tests.common import *
+from tests.common import DATA, assert_same_run, fit, least_squares, regression, row_squared, squared
 
 X, Y = regression(5003)
 STEPS = {"batch_size": 16, "learning_rate": 0.01, "epochs": 2}

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Status, sweep
-from tests.common import *
+from tests.common import DATA, START, fit, q, row_squared
 
 
 def assert_close_run(run, alone):

@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, minimize, stop
-from tests.common import *
+from tests.common import (
+    DATA,
+    fit,
+    least_squares,
+    logistic,
+    q,
+    regression,
+    rosenbrock,
+    squared,
+    squared_gradient,
+)
 
 quiet = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
 
