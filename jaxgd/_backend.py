@@ -16,6 +16,7 @@ import numpy as np
 Array: TypeAlias = jax.Array | np.ndarray
 Scalar: TypeAlias = Any  # an array with no axes, a NumPy scalar or a Python number
 T = TypeVar("T")
+A = TypeVar("A", bound=Array)
 
 _ON_HOST = (np.ndarray, np.generic, int, float)
 
@@ -72,6 +73,12 @@ def into(xp: ModuleType, tree: T) -> T:
 def like_xla() -> np.errstate:
     """Overflow and NaN pass in silence: the callers test for them."""
     return np.errstate(all="ignore")
+
+
+def finite(array: A) -> A:
+    """With zero for whatever is not."""
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, 0)
 
 
 def select(condition: Scalar, if_true: T, if_false: T) -> T:

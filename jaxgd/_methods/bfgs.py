@@ -8,7 +8,7 @@ curvature only once that has failed.
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, fori_loop, namespace, select
+from jaxgd._backend import Array, Scalar, cond, finite, fori_loop, namespace, select
 from jaxgd._methods.broyden import broyden_update
 from jaxgd._methods.delayed_matrix import DelayedMatrix
 from jaxgd._methods.line_search import line_search
@@ -178,7 +178,7 @@ def _refitted(inverse: DelayedMatrix, was_free: Array, free: Array, scale: Array
         row = inverse.row(index)
         pinning = row / xp.sqrt(row[index])  # leaves the Schur complement
         freeing = xp.where(xp.arange(len(scale)) == index, scale, 0)
-        term = select(free[index], freeing, xp.where(xp.isfinite(pinning), pinning, 0))
+        term = select(free[index], freeing, finite(pinning))
         return inverse.updated(1, term[None], xp.where(free[index], 1, -1)[None])
 
     return fori_loop(0, places[-1], refit, inverse)

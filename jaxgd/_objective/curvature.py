@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, eigh, fori_loop, namespace, select
+from jaxgd._backend import Array, Scalar, cond, eigh, finite, fori_loop, namespace, select
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.limits import Region
 from jaxgd._objective.random_vectors import random_vector
@@ -27,7 +27,7 @@ def _hessian_in(
     xp = landscape.xp
     directions = basis.T * xp.where(free, scale, 0)[None]
     hessian = landscape.hessian_times(x, directions, xp.where(is_scaled, scale, 0)) @ directions.T
-    hessian = xp.where(xp.isfinite(hessian), hessian, 0)
+    hessian = finite(hessian)
     hessian += basis.T @ xp.where(free[:, None], 0, basis)
     return (hessian + hessian.T) / 2
 

@@ -11,7 +11,7 @@ Both the method for kinked losses and their verdict use it.
 import math
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, namespace, select
+from jaxgd._backend import Array, Scalar, cond, finite, namespace, select
 from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.restoration import nearest_feasible
@@ -82,7 +82,7 @@ def _pushed_back(landscape: Landscape, x: Array, aim: Array, size: Array, normal
 def begin(size: Array, origin: Array, first: Sample, stride: Scalar) -> Walk:
     """From the sample at `origin`, with a `stride` in sizes."""
     xp, slope = namespace(origin), first.slope * size
-    slope, zero = xp.where(xp.isfinite(slope), slope, 0), xp.int32(0)
+    slope, zero = finite(slope), xp.int32(0)
     metric, stride = xp.eye(len(size), dtype=size.dtype), xp.asarray(stride, size.dtype)
     line = slope, -_unit(slope), stride, zero
     return Walk(size, origin, xp.zeros_like(size), metric, *line, zero, zero, first.value, first)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._backend import Array, Scalar, map_rows, namespace
+from jaxgd._backend import Array, Scalar, finite, map_rows
 from jaxgd._objective import differences, relations
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.polyhedron import Polyhedron
@@ -126,8 +126,3 @@ class FeasibleSet:
     @functools.cached_property
     def _products(self) -> bound[list[Array]]:
         return bound(relations.hessian_products, self._relations)
-
-
-def finite(array: Array) -> Array:
-    xp = namespace(array)
-    return xp.where(xp.isfinite(array), array, 0)

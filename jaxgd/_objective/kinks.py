@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, fori_loop, map_rows, select, while_loop
+from jaxgd._backend import Array, Scalar, cond, finite, fori_loop, map_rows, select, while_loop
 from jaxgd._objective.landscape import DENSE_ALWAYS, Landscape
 from jaxgd._objective.loss import Loss
 from jaxgd._objective.random_vectors import random_signs, random_vector
@@ -61,7 +61,7 @@ def sizes(landscape: Landscape, x: Array, value: Scalar, start: Array) -> Array:
         move = (1 if is_linear else NEARBY) * size * random_signs(number, x)
         slope_at = lambda point: penalised_gradient(landscape, landscape.feasible(point))
         slopes = xp.abs(map_rows(slope_at, xp.stack([x + move, x - move]))).max(0)
-        slopes = xp.maximum(xp.where(xp.isfinite(slopes), slopes, 0), earlier * is_linear)
+        slopes = xp.maximum(finite(slopes), earlier * is_linear)
         # A constant added to the loss must not make the sizes vast.
         change = xp.maximum(
             (slopes * own).max(), xp.minimum(abs(value), (slopes * plausible).max())
@@ -166,7 +166,7 @@ def _jumps(landscape: Landscape, first: Array, last: Array, size: Array, share: 
     chords = xp.tile(ends[1] - ends[0], (count, 1))
     gradients = map_rows(lambda end: landscape.value_and_gradient(end)[1], ends)
     expected = map_rows(lambda end: landscape.hessian_times(end, chords)[0], ends)
-    expected = xp.where(xp.isfinite(expected), expected, 0)
+    expected = finite(expected)
     length = lambda change: abs(change * size).max()
     unexplained = length(gradients[1] - gradients[0] - expected.mean(0))
     # The curvature may jump where the gradient does not, as in Huber's loss.

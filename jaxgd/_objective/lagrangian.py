@@ -1,7 +1,7 @@
 """The multipliers at a feasible point, and the slope and curvature that the constraints leave."""
 
-from jaxgd._backend import Array, Scalar, namespace
-from jaxgd._objective.feasible_set import FeasibleSet, Linearised, finite
+from jaxgd._backend import Array, Scalar, finite, namespace
+from jaxgd._objective.feasible_set import FeasibleSet, Linearised
 from jaxgd._objective.polyhedron import Face, Polyhedron, project
 from jaxgd._objective.preconditioner import precondition
 from jaxgd._objective.random_vectors import random_vector

@@ -6,8 +6,8 @@ A constraint that is touched with hardly any force is left open, since the loss 
 down away from it.
 """
 
-from jaxgd._backend import Array, Scalar, while_loop
-from jaxgd._objective.feasible_set import FeasibleSet, Linearised, finite
+from jaxgd._backend import Array, Scalar, finite, while_loop
+from jaxgd._objective.feasible_set import FeasibleSet, Linearised
 from jaxgd._objective.lagrangian import Lagrangian
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.polyhedron import Face

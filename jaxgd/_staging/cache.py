@@ -1,6 +1,5 @@
 """Bounded caches, so that a process can make any number of different calls."""
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -12,6 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 import jax
 
 from jaxgd._staging.settings import lenient
+from jaxgd._staging.threads import compiling
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,8 +88,8 @@ class bound(Generic[T]):
 
     def __call__(self, *rest: Any) -> T:
         program = self._program
-        if (compiling := program.compiling) is not None:
-            compiling.join()
+        if (thread := program.compiling) is not None:
+            thread.join()
         program.is_new, program.compiling = False, None
         with lenient():
             return program.jitted(self._leaves, *rest)
@@ -101,14 +101,7 @@ class bound(Generic[T]):
             return
         with lenient():  # here, as settings belong to a thread
             lowered = program.jitted.lower(self._leaves, *rest)
-
-        def finish() -> None:
-            with contextlib.suppress(Exception):  # the call itself will raise it
-                lowered.compile()
-
-        thread = threading.Thread(target=finish, name="jaxgd-compiler")
-        thread.start()
-        program.is_new, program.compiling = False, thread
+        program.is_new, program.compiling = False, compiling(lowered)
 
 
 def compiled(function: F) -> F:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._backend import finite
 from jaxgd._objective.curvature import scale_without_curvature
 
 # Curvatures, in units in which each parameter's own is one. The first five are powers of eps.
@@ -192,10 +193,6 @@ def _confirmed(
 
 def times_vector(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.einsum("rij,rj->ri", matrices, vectors)
-
-
-def finite(array: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(array), array, 0)
 
 
 def _projector(site: Site, scale: np.ndarray) -> np.ndarray | None:

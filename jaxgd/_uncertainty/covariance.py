@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._backend import finite
 from jaxgd._trees import Tree
 from jaxgd._uncertainty import binding
-from jaxgd._uncertainty.axes import Axes, Site, finite, invert, times_vector
+from jaxgd._uncertainty.axes import Axes, Site, invert, times_vector
 from jaxgd._uncertainty.fits import Fits
 from jaxgd._verdict import tolerances
 

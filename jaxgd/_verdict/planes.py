@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, eigh, namespace, select, with_row
+from jaxgd._backend import Array, Scalar, eigh, finite, namespace, select, with_row
 from jaxgd._objective.dilation import Sample
 from jaxgd._objective.kinks import NEARBY
 from jaxgd._objective.nonnegative import nonnegative_least_squares
@@ -65,4 +65,4 @@ def most_level(planes: Planes, eps: float, size: Array | None) -> Mean:
     tilt = weights @ slopes / weights.sum()  # NaN without any plane
     order = xp.argsort(weights <= 0, stable=True)
     reordered = Planes(0 * planes.count, planes.slopes[order], planes.is_filled[order])
-    return Mean(abs(tilt).max() <= level, xp.where(xp.isfinite(tilt), tilt, 0), reordered)
+    return Mean(abs(tilt).max() <= level, finite(tilt), reordered)
