@@ -137,3 +137,11 @@ def test_the_cache_drops_what_was_used_least_recently():
     for key in "abacab":
         cache.get(key, lambda key=key: made.append(key))
     assert made == list("abcb")
+
+
+def test_the_counter_sees_a_compile(compiles):
+    def novel(x):
+        return x + 1
+
+    jax.jit(novel)(1.0)
+    assert compiles == ["jit(novel)"]

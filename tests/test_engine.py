@@ -9,10 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.problems import nist
 from jaxgd import minimize, stop
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
 from jaxgd._data import plan
 from jaxgd._methods.lbfgs import LBFGSState, inverse_hessian_times
 from jaxgd._objective.conjugate_gradients import conjugate_gradients
 from jaxgd._objective.preconditioner import Preconditioner
+from jaxgd._objective.spectrum import extreme_curvatures
 from tests.common import (
     DATA,
     fit,
@@ -27,7 +30,7 @@ from tests.common import (
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
-@pytest.mark.parametrize("name", nist.MODELS)
+@pytest.mark.parametrize("name", list(nist.MODELS)[::3])  # each takes seconds to compile
 def test_the_host_and_a_compiled_run_agree_on_nist(x64, reference, name):
     problem = nist.nonlinear(name)
     traced = jax.jit(lambda start: minimize(problem.loss, start))
@@ -136,3 +139,12 @@ def test_conjugate_gradients_find_the_gain_and_stop_at_negative_curvature():
     assert_allclose(solve(curvatures).gain, np.sum(vector**2 / curvatures) / 2)
     saddle = solve(curvatures - 0.5)
     assert saddle.softest @ ((curvatures - 0.5) * saddle.softest) < 0
+
+
+@pytest.mark.parametrize("size", [5, 300])
+def test_lanczos_finds_the_extreme_curvatures(x64, size):
+    curvatures = np.r_[-3, np.linspace(1, 2, size - 2), 9]
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
+    start = np.ones(size)
+    landscape = prepare(Call(lambda x: curvatures @ (basis @ x) ** 2 / 2, start)).landscape()
+    assert_allclose(extreme_curvatures(landscape, start, 12), [-3, 9], rtol=1e-8)
