@@ -418,3 +418,10 @@ def test_a_fit_in_chunks_that_it_chose_is_scipys_with_its_errors():
     np.testing.assert_allclose(result.params, best, rtol=1e-7)
     errors = jaxgd.uncertainty(loss, result, (LONG_T, LONG_Y), extras=extras).standard_errors
     np.testing.assert_allclose(errors, np.diag(covariance) ** 0.5, rtol=1e-4)
+
+
+def test_a_fit_ends_alike_wherever_it_is_cut():
+    run = lambda **options: jaxgd.minimize(jaxgd.least_squares(decay), START, (T, Y), **options)
+    whole = run()
+    for steps in range(1, whole.steps):
+        assert_same_run(run(resume=run(max_steps=steps)), whole)

@@ -14,7 +14,7 @@ scale then never grows, unless the parameter has. Two things are added:
 from typing import NamedTuple
 
 from jaxgd._backend import Array, Scalar, cond, select, while_loop
-from jaxgd._methods.monotone import Iterate, Monotone, MonotoneState
+from jaxgd._methods.monotone import Finish, Iterate, Monotone, MonotoneState
 from jaxgd._methods.trust_region import Quadratic, trust_region_search
 from jaxgd._objective.curvature import Eigen, decompose
 from jaxgd._objective.gauss_newton import GaussNewtonLandscape
@@ -51,9 +51,7 @@ class GaussNewton(Monotone):
     def is_exhausted(self, state: MonotoneState) -> Scalar:
         return state.search.radius == 0
 
-    def last_point(
-        self, state: GaussNewtonState, landscape: Landscape, here: Iterate
-    ) -> tuple[Scalar, Array]:
+    def finish(self, state: GaussNewtonState, landscape: Landscape, here: Iterate) -> Finish:
         xp, (x, value, gradient), eigen = landscape.xp, here, state.eigen
         region = landscape.region(x, gradient)
         slopes = (eigen.scale * region.slope) @ eigen.basis
@@ -62,7 +60,7 @@ class GaussNewton(Monotone):
         is_slight = xp.abs(slopes * moves).sum() / 2 <= _UNSEEN_GAIN * landscape.eps * value
         is_inside = (region.free & (region.lower < point) & (point < region.upper)).all()
         is_trusted = (state.reuses > 0) & (xp.abs(point - x) <= _UNTRIED_MOVE * xp.abs(x)).all()
-        return is_slight & is_inside & is_trusted, point
+        return Finish(is_slight & is_inside & is_trusted, point, state._replace(reuses=xp.int32(0)))
 
     def search(
         self, state: GaussNewtonState, landscape: Landscape, here: Iterate

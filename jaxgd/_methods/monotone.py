@@ -22,6 +22,12 @@ class Iterate(NamedTuple):
     gradient: Array
 
 
+class Finish(NamedTuple):
+    is_due: Scalar
+    x: Array
+    state: Tree  # from which it searches again, should the verdict fail
+
+
 class MonotoneState(NamedTuple):
     search: Tree
     # The search ends by evaluating the point that it accepts, which spares the next step that.
@@ -41,10 +47,8 @@ class Monotone(Method):
     def search(self, state: Tree, landscape: Landscape, here: Iterate) -> tuple[Iterate, Tree]:
         """A lower point within the limits, or else `here`; and the search's next state."""
 
-    def last_point(
-        self, state: Tree, landscape: Landscape, here: Iterate
-    ) -> tuple[Scalar, Array] | None:
-        """Whether the minimum is so near that the loss could not show the gain; and where it is."""
+    def finish(self, state: Tree, landscape: Landscape, here: Iterate) -> Finish | None:
+        """A step whose gain the loss could not show, and which is therefore taken untried."""
         return None
 
     def init(self, params: Leaves, loss: Loss) -> MonotoneState:
@@ -68,11 +72,10 @@ class Monotone(Method):
         here = Iterate(x, outputs.value, gradient)
         onwards = lambda: self.search(state.search, landscape, here)
         with landscape.full_precision():
-            if (last := self.last_point(state.search, landscape, here)) is None:
+            if (last := self.finish(state.search, landscape, here)) is None:
                 is_last, (new, search) = np.False_, onwards()
-            else:  # never twice in a row, so a run that fails its verdict searches again
-                is_last = last[0] & state.is_evaluated
-                untried = lambda: (here._replace(x=last[1]), state.search)
+            else:
+                is_last, untried = last.is_due, lambda: (here._replace(x=last.x), last.state)
                 new, search = cond(is_last, untried, onwards)
         return Step(
             landscape.unflatten(new.x),
