@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd._backend import like_xla
+from jaxgd._data import devices
 from jaxgd._objective.loss import full_precision
 from jaxgd._optional import require
 from jaxgd._trees import Tree
@@ -110,7 +111,7 @@ class Uncertainty:
             push = lambda *moves: jax.jvp(on_listed, entries.listed_in(leaves), moves)
             return jax.vmap(push, out_axes=(None, 0))(*directions)
 
-        with jax.enable_x64(entries.in_64_bits), full_precision(jax.default_backend()):
+        with jax.enable_x64(entries.in_64_bits), full_precision(devices.default_platform()):
             directions = entries.split(np.concat(moves, axis=1), cast=True)
             values, changes = jax.device_get(jax.jit(jax.vmap(on_run))(entries.arrays, directions))
             outputs = Entries.of(values, "value")
