@@ -43,6 +43,7 @@ SUITES = {
     "many_fits": ["many_fits"],
     "scripts": ["examples"],
     "scaling": ["from_disk", "from_a_loader", "sparse_features", "checkpoints", "growth"],
+    "gpu": ["gpu_mini_batches", "gpu_networks", "gpu_full_batches", "gpu_fits"],
 }
 
 
@@ -69,7 +70,9 @@ def machine():
 def main():
     module_of = {suite: module for module, suites in SUITES.items() for suite in suites}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"by default all of: {', '.join(module_of)}")
+    parser.add_argument(
+        "suites", nargs="*", help=f"by default all for this machine: {', '.join(module_of)}"
+    )
     parser.add_argument("--quick", action="store_true", help="a tenth of the size")
     parser.add_argument(
         "--json", type=Path, default=Path("benchmark.json"), help="suites already in it are kept"
@@ -84,7 +87,9 @@ def main():
         if (earlier["machine"], earlier["quick"]) != (results["machine"], results["quick"]):
             parser.error(f"{arguments.json} is from another machine or size; name another file")
         results = earlier
-    for suite in arguments.suites or module_of:
+    on_gpu = jax.default_backend() == "gpu"
+    usual = [suite for suite, module in module_of.items() if (module == "gpu") == on_gpu]
+    for suite in arguments.suites or usual:
         run = getattr(importlib.import_module(f"benchmarks.{module_of[suite]}"), suite)
         try:
             rows = list(run(10 if arguments.quick else 1))

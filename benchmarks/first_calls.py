@@ -66,7 +66,7 @@ def _predator_and_prey():
     return loss, true * [1.1, 0.9, 1.1, 0.9], (times, seen)
 
 
-def _gaussian_process(points):
+def gaussian_process(points):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(points, 8))
 
@@ -197,7 +197,7 @@ BFGS, SCAN, STEP = "Optimistix BFGS", "one jit of nested scans", "a jitted optax
 NEWTON = "scikit-learn newton-cholesky"
 L_BFGS_B, DEAR_TARGET = "SciPy L-BFGS-B, jitted gradient", 0.67
 DEAR = {
-    "Gaussian process, 10 parameters, 520 points": partial(_gaussian_process, 520),
+    "Gaussian process, 10 parameters, 520 points": partial(gaussian_process, 520),
     "4 log rates through diffrax": partial(_in_logarithms, _predator_and_prey),
 }
 JOBS = {

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.optimize
 
 import jaxgd
-from benchmarks import first_calls
+from benchmarks import first_calls, rivals
 from benchmarks.answers import tally
 from benchmarks.problems import curves, mgh, nist
 from benchmarks.timing import race
@@ -42,22 +42,10 @@ def _on_host(function, *data):
     return lambda p: np.asarray(function(p, *data))
 
 
-def _optimistix_fit(residuals):
-    import optimistix
-
-    method, function = (
-        optimistix.LevenbergMarquardt(1e-8, 1e-8),
-        lambda p, data: residuals(p, *data),
-    )
-    return lambda start, *data: optimistix.least_squares(
-        function, method, jnp.asarray(start), data, max_steps=2000, throw=False
-    )
-
-
 def _optimistix(residuals):
     import optimistix
 
-    fit, success = _optimistix_fit(residuals), optimistix.RESULTS.successful
+    fit, success = rivals.optimistix_fit(residuals), optimistix.RESULTS.successful
     return lambda start: (np.asarray((found := fit(start)).value), bool(found.result == success))
 
 
@@ -97,22 +85,16 @@ def _curve_race(name, rows):
     data, loss = jax.device_put((t, y)), jaxgd.least_squares(residuals)
     exact = _on_host(residuals, *data), start, _on_host(jax.jit(jax.jacfwd(residuals)), *data)
     by_scipy = lambda *args, **options: scipy.optimize.least_squares(*args, **options).cost / rows
-    fits = []
-
-    def by_optimistix():
-        fits[:] = fits or [_optimistix_fit(residuals)]
-        return jnp.mean(residuals(fits[0](start, *data).value, *data) ** 2) / 2
-
     default = "SciPy least_squares, defaults"
-    rivals = {
+    against = {
         default: lambda: by_scipy(lambda p: model(np, p, t) - y, start),
         "the same, jitted Jacobian, best method": [
             lambda method=method: by_scipy(*exact, method=method) for method in ("trf", "lm")
         ],
-        "Optimistix Levenberg-Marquardt": by_optimistix,
+        "Optimistix Levenberg-Marquardt": rivals.levenberg_marquardt(residuals, start, data),
     }
     ours = lambda: first_calls.converged_loss(jaxgd.minimize(loss, start, data))
-    return race(f"{name}, {rows:,} rows", ours, rivals, dict.fromkeys(rivals, 2), rtol=1e-6)
+    return race(f"{name}, {rows:,} rows", ours, against, dict.fromkeys(against, 2), rtol=1e-6)
 
 
 def least_squares_speed(scale):

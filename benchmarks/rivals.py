@@ -121,8 +121,7 @@ def jitted_steps(task, init, step, chunk=None):
 
 def experts(task, optimizer, chunk=None, heavy=False):
     """The variants that can be the fastest. Unrolling and copying cannot help a `heavy` step."""
-    on_gpu = jax.default_backend() == "gpu"
-    variants = [{}] if heavy else [{}, {"unroll": 16 if on_gpu else 4}]
+    variants = [{}] if heavy else [{}, {"unroll": 4}]
     if task.batch_size is None:
         return [expert(task, optimizer, chunk=chunk, **variant) for variant in variants]
     if not heavy:
@@ -131,7 +130,7 @@ def experts(task, optimizer, chunk=None, heavy=False):
     calls = [jitted_epochs(*parts, **variant) for variant in variants]
     if heavy:
         calls.append(jitted_steps(*parts))
-    if on_gpu or (len(task.data[0]) < FEW_ROWS and not heavy):
+    if len(task.data[0]) < FEW_ROWS and not heavy:
         calls += [expert(task, optimizer, chunk=chunk, **variant) for variant in variants]
     return calls
 
@@ -201,7 +200,7 @@ def scikit_learn(task, rate, classify):
 
 def pytorch(task, rate, kind, graphs=False):
     """`kind` is "squared" or "logistic" (plain descent), or "network" (Adam)."""
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    device = "cuda" if graphs else "cpu"
 
     @functools.cache
     def tensors():
@@ -272,6 +271,21 @@ def _graphed(torch, step, size):
         graph.replay()
 
     return replay
+
+
+def optimistix_fit(residuals):
+    import optimistix
+
+    method = optimistix.LevenbergMarquardt(1e-8, 1e-8)
+    function = lambda p, data: residuals(p, *data)
+    return lambda start, *data: optimistix.least_squares(
+        function, method, jnp.asarray(start), data, max_steps=2000, throw=False
+    )
+
+
+def levenberg_marquardt(residuals, start, data):
+    fit = functools.cache(lambda: optimistix_fit(residuals))
+    return lambda: jnp.mean(residuals(fit()(start, *data).value, *data) ** 2) / 2
 
 
 def expert_while(loss, start, optimizer, tolerance, unroll):

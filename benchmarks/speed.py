@@ -102,15 +102,13 @@ def python_loops(scale):
 
 
 def full_batches(scale):
-    on_gpu = jax.default_backend() == "gpu"
-    wide = (8_000_000, 1) if on_gpu else (1_000_000, 1.5)
     for rows, features, target in (
-        (wide[0] // scale, 128, wide[1]),
+        (1_000_000 // scale, 128, 1.5),
         (700_000 // scale, 150, 1),
-        (5_000_000 // scale, 20, 1.3 if on_gpu else 1),
+        (5_000_000 // scale, 20, 1),
     ):
         for kind in ("squared", "logistic"):
-            task = linear_task(kind, rows, features, None, 200 if on_gpu else 15)
+            task = linear_task(kind, rows, features, None, 15)
             yield from _against_hand_derived(
                 f"{kind}, {shape(rows, features)}, full batch",
                 task,
@@ -139,14 +137,13 @@ def _against_hand_derived(work, task, derived, targets):
 
 
 def networks(scale):
-    on_gpu = jax.default_backend() == "gpu"
-    epochs, adam = 20 if on_gpu else 2, optax.adam(1e-3)
+    epochs, adam = 2, optax.adam(1e-3)
 
     def compared(name, task, target=1, heavy=True, pytorch=False):
         against = {EXPERT: rivals.experts(task, adam, NETWORK_CHUNK, heavy)}
         if pytorch:
-            against["PyTorch"] = rivals.pytorch(task, 1e-3, "network", graphs=on_gpu)
-        targets = {EXPERT: 1, "PyTorch": 2} if on_gpu else {EXPERT: target, "PyTorch": 1}
+            against["PyTorch"] = rivals.pytorch(task, 1e-3, "network")
+        targets = {EXPERT: target, "PyTorch": 1}
         work, run = f"{name}, batch {task.batch_size}, Adam", ours(task, False, optimizer=adam)
         return race(work, run, against, targets, rounds=3, rtol=0.3)
 
@@ -170,8 +167,6 @@ def rosenbrock(x):
 
 
 def tiny_steps(scale):
-    """The targets are for a machine with a GPU, where jaxgd may choose the host's CPU."""
-    on_gpu = jax.default_backend() == "gpu"
     start, adam = np.zeros(100, np.float32), optax.adam(2e-3)
     against = {
         name: rivals.expert_while(rosenbrock, start, adam, 0.1, unroll)
@@ -186,24 +181,8 @@ def tiny_steps(scale):
         "Rosenbrock, 100 variables, Adam to a tolerance",
         run,
         against,
-        {"plain": 8, "unrolled": 1.5} if on_gpu else {},
         rtol=10,
     )
-    for size, epochs, targets in ((1, 1, (8, 1.5, None)), (256, 40, (1.2, 1, 2))) if on_gpu else ():
-        task, rate = linear_task("logistic", 500_000 // scale, 100, size, epochs), 1e-4 * size
-        against = {
-            name: rivals.expert(task, optax.sgd(rate), unroll=unroll)
-            for name, unroll in (("plain", 1), ("unrolled", 16))
-        }
-        against["PyTorch with CUDA graphs"] = rivals.pytorch(task, rate, "logistic", graphs=True)
-        task = task._replace(data=tuple(map(np.array, task.data))) if size == 1 else task
-        yield from race(
-            f"logistic, 100 features, batch {size}",
-            ours(task, learning_rate=rate),
-            against,
-            dict(zip(against, targets)),
-            rounds=3,
-        )
 
 
 def shapes(scale):
