@@ -63,8 +63,6 @@ def main():
 
     def table(match):
         rows = [row for suite in match[3].split() for row in results[match[2]][suite]]
-        if match[2].endswith("0.10"):  # there the one target is not to lose to a JAX loop
-            rows = [row | {"target": 1 if "JAX" in row["rival"] else None} for row in rows]
         # First calls here depend on what earlier rows compiled; `first_calls` measures them.
         rows = [{name: row[name] for name in row if " first " not in name} for row in rows]
         return f"{match[1]}\n\n{markdown(rows)}\n\n<!-- end -->"

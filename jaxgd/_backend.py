@@ -7,16 +7,14 @@ control flow from here, and the arrays that it is given decide where it runs.
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = jax.Array | np.ndarray
-Scalar: TypeAlias = Any  # an array with no axes, a NumPy scalar or a Python number
-T = TypeVar("T")
-A = TypeVar("A", bound=Array)
+type Array = jax.Array | np.ndarray
+type Scalar = Any  # an array with no axes, a NumPy scalar or a Python number
 
 _ON_HOST = (np.ndarray, np.generic, int, float)
 
@@ -46,7 +44,7 @@ def is_staging() -> bool:
     return isinstance(jax.device_put(np.int32(0)), jax.core.Tracer)
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     """NumPy arrays for JAX's. On a CPU they are read-only views."""
     return jax.tree.map(lambda leaf: leaf if is_key(leaf) else _leaf_on_host(leaf), tree)
 
@@ -65,7 +63,7 @@ def _leaf_on_host(leaf: Any) -> Any:
     return multihost_utils.process_allgather(leaf, tiled=True)
 
 
-def into(xp: ModuleType, tree: T) -> T:
+def into[T](xp: ModuleType, tree: T) -> T:
     """What a compiled function returned, in its caller's namespace."""
     return to_host(tree) if xp is np and tree is not None else tree
 
@@ -75,25 +73,25 @@ def like_xla() -> np.errstate:
     return np.errstate(all="ignore")
 
 
-def finite(array: A) -> A:
+def finite[A: Array](array: A) -> A:
     """With zero for whatever is not."""
     xp = namespace(array)
     return xp.where(xp.isfinite(array), array, 0)
 
 
-def select(condition: Scalar, if_true: T, if_false: T) -> T:
+def select[T](condition: Scalar, if_true: T, if_false: T) -> T:
     if isinstance(condition, _ON_HOST):
         return if_true if condition else if_false
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def cond(condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def cond[T](condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if isinstance(condition, jax.core.Tracer):
         return jax.lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 
-def while_loop(unfinished: Callable[[T], Scalar], body: Callable[[T], T], carry: T) -> T:
+def while_loop[T](unfinished: Callable[[T], Scalar], body: Callable[[T], T], carry: T) -> T:
     if namespace(carry) is jnp:
         return jax.lax.while_loop(unfinished, body, carry)
     while unfinished(carry):
@@ -101,7 +99,7 @@ def while_loop(unfinished: Callable[[T], Scalar], body: Callable[[T], T], carry:
     return carry
 
 
-def fori_loop(start: Scalar, stop: Scalar, body: Callable[[Scalar, T], T], carry: T) -> T:
+def fori_loop[T](start: Scalar, stop: Scalar, body: Callable[[Scalar, T], T], carry: T) -> T:
     step = lambda counted: (counted[0] + 1, body(*counted))
     return while_loop(lambda counted: counted[0] < stop, step, (np.int32(start), carry))[1]
 

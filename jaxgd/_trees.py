@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jaxgd._backend import Scalar, is_key, namespace
 
 Tree = Any
 Leaves = list[Any]
-T = TypeVar("T")
 
 _SMALL_LEAF = 256  # elements
 
@@ -24,7 +23,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))
 
 
@@ -52,11 +51,11 @@ def alike(first: Tree, second: Tree, view: Callable[[Any], Any] = shape_of) -> b
     return outline(first) == outline(second)
 
 
-def zeros_like(tree: T, xp: ModuleType = jnp) -> T:
+def zeros_like[T](tree: T, xp: ModuleType = jnp) -> T:
     return jax.tree.map(lambda leaf: xp.zeros(leaf.shape, leaf.dtype), tree)
 
 
-def cast_like(tree: T, model: Tree) -> T:
+def cast_like[T](tree: T, model: Tree) -> T:
     """`tree` in the dtypes of `model`, and strongly typed, as a loop's carry has to be."""
 
     def cast(leaf: Any, like: Any) -> Any:
@@ -68,12 +67,12 @@ def cast_like(tree: T, model: Tree) -> T:
     return jax.tree.map(cast, tree, model)
 
 
-def detached(tree: T) -> T:
+def detached[T](tree: T) -> T:
     """With copies of its NumPy arrays, which their owner could change in place."""
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
-def copied_on_device(tree: T) -> T:
+def copied_on_device[T](tree: T) -> T:
     """With copies of its JAX arrays, for a call to overwrite. A call copies NumPy's in any case."""
     copy = lambda x: jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
     return jax.tree.map(lambda leaf: copy(leaf) if isinstance(leaf, jax.Array) else leaf, tree)

@@ -16,6 +16,7 @@ def test_several_devices(check):
 
 @pytest.mark.parametrize("check", ["disk_on_four_devices", "memory_and_loaders_on_four_devices"])
 def test_data_is_shared_among_devices(check, tmp_path):
+    pytest.importorskip("h5py")
     process = start_python("-m", "tests.spread_data", check, tmp_path, JAX_PLATFORMS="cpu")
     assert "passed" in output_of(process)
 
@@ -29,6 +30,7 @@ def test_data_is_shared_among_devices(check, tmp_path):
     ],
 )
 def test_two_processes(module, check, tmp_path):
+    pytest.importorskip("h5py")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -62,13 +62,7 @@ def surrogate_relu(box):
     return f
 
 
-def skip_where_equinox_has_no_custom_vjp():
-    if flag("jax_custom_vjp3") and jax.__version_info__ < (0, 11):
-        pytest.skip("Equinox's filter_custom_vjp fails under this JAX's jax_custom_vjp3")
-
-
 def filter_custom_vjp(box):
-    skip_where_equinox_has_no_custom_vjp()
     f = pytest.importorskip("equinox").filter_custom_vjp(lambda x: x)
     f.def_fwd(lambda perturbed, x: (x, None))
     f.def_bwd(lambda _, bar, perturbed, x: float(box[0]) * bar)
@@ -88,7 +82,6 @@ def transpose_solve(box):
 # Each of these makes a loss that reaches `f` through one feature of JAX or of a library.
 def in_diffrax(f):
     dx = pytest.importorskip("diffrax")
-    skip_where_equinox_has_no_custom_vjp()
     if flag("jax_custom_jvp3"):
         pytest.skip("diffrax cannot be differentiated under jax_custom_jvp3")
     term = lambda: dx.ODETerm(lambda t, y, k: -f(k) * y)

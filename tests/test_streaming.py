@@ -1,7 +1,6 @@
 import itertools
 import os
 
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +35,7 @@ def on_disk(tmp_path, monkeypatch):
 
 
 def test_a_full_batch_on_disk_is_exact(x64, on_disk, tmp_path):
-    with h5py.File(tmp_path / "data.h5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "data.h5", "w") as file:
         for stored in (on_disk(X), file.create_dataset("x", data=X)):
             result = fit(data=(stored, Y), learning_rate=1.0, epochs=1)
             assert_allclose(result.params, X.T @ Y / len(Y), rtol=1e-12)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -12,11 +11,8 @@ from jaxgd._result.sweep_result import SweepResult
 from jaxgd._staging.meshes import automatic, sharding_of
 from jaxgd._trees import Tree
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def with_automatic_axes(function: Callable[P, T]) -> Callable[P, T]:
+def with_automatic_axes[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """jaxgd leaves the division of work to XLA. What it returns is on the caller's mesh again."""
 
     @functools.wraps(function)

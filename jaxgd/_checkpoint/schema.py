@@ -5,7 +5,7 @@ A stored name never changes within a format. When a field is renamed, only its p
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +27,6 @@ from jaxgd._methods.transformation import Transformation
 from jaxgd._methods.truncated_gauss_newton import TruncatedGaussNewton
 from jaxgd._trees import Tree, is_traced
 
-T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 Table = dict[str, str]  # stored name -> attribute path
 
@@ -244,7 +243,7 @@ def fields(table: Table, arrays: Arrays) -> dict[str, Any]:
     return {path: below(arrays, name) for name, path in table.items()}
 
 
-def restored(table: Table, arrays: Arrays, fresh: T) -> T | None:
+def restored[T](table: Table, arrays: Arrays, fresh: T) -> T | None:
     """What was stored, in the structure of `fresh`, or None if it does not fit that."""
     state = fresh
     for name, path in table.items():

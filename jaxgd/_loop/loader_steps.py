@@ -1,7 +1,6 @@
 """Steps in a run that reads a loader. The host drives them, and they return NumPy arrays."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,10 +14,8 @@ from jaxgd._methods.contract import Step
 from jaxgd._staging.cache import bound
 from jaxgd._trees import Tree, copied_on_device
 
-T = TypeVar("T")
 
-
-def stepped(function: Callable[..., T], problem: Problem, state: State, *args: Tree) -> T:
+def stepped[T](function: Callable[..., T], problem: Problem, state: State, *args: Tree) -> T:
     """`function` of the rest: in line, or as a program of its own between reads of a loader."""
     if not problem.settings.reads_loader:
         return function(problem, state, *args)

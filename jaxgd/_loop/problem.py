@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 
@@ -19,8 +18,6 @@ from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, Objective
 from jaxgd._staging.cache import Effort, compiled
 from jaxgd._trees import Tree, pytree, static
 from jaxgd.stop import Test
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +88,10 @@ class Problem:
             for_batch=None,
         )
 
-    def fetch(self, tree: T) -> T:
+    def fetch[T](self, tree: T) -> T:
         return to_host(tree) if self.settings.on_host else tree
 
-    def apply(self, function: Callable[..., T], *args: Tree) -> T:
+    def apply[T](self, function: Callable[..., T], *args: Tree) -> T:
         """`function(self, *args)`, with NumPy where that is allowed and otherwise compiled."""
         if not self.settings.on_host:
             return compiled(function)(self, *args)

@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, NamedTuple, Protocol
 
 from jaxgd._backend import Scalar, cond, namespace, select
 from jaxgd._objective.limits import Limits
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._trees import Leaves, Tree, difference, norm
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Method(Protocol):
         return False
 
 
-def in_each_step(
+def in_each_step[T](
     loss: Loss, condition: Scalar, if_true: Callable[[], T], if_false: Callable[[], T]
 ) -> T:
     """`cond`. A GPU would wait for the host to test it, which takes longer than doing both."""

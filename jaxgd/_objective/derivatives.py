@@ -5,7 +5,6 @@ Points stay in leaves: XLA compiles equal kernels once, and slices of one vector
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -17,8 +16,6 @@ from jaxgd._objective.loader_pass import LoaderPass
 from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
 from jaxgd._staging.cache import Effort, RecentlyUsed, bound
 from jaxgd._trees import Leaves
-
-T = TypeVar("T")
 
 _WORKING_ELEMENTS = 2**24  # the most that products taken together may hold in one intermediate
 LONG = 2048  # elements: work on so many hides the cost of a trip round a loop
@@ -47,7 +44,7 @@ def products_program(
     )
 
 
-def _program(function: Callable[..., T], loss: Loss, tiny: bool) -> bound[T]:
+def _program[T](function: Callable[..., T], loss: Loss, tiny: bool) -> bound[T]:
     if isinstance(loss.rows, LoaderRows):
         return LoaderPass(function, loss)
     return bound(function, loss, effort=Effort.NONE if tiny else Effort.USUAL)

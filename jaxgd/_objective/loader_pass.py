@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from jaxgd._data.rows import Resident, compensated_sum
 from jaxgd._objective.loss import Context, Loss, Objective, Outputs
 from jaxgd._staging.cache import bound
 from jaxgd._trees import Tree, cast_like, pytree, static
-
-T = TypeVar("T")
 
 
 @pytree
@@ -29,7 +27,7 @@ class LoaderObjective(Objective):
         return objective if self.gradients else dataclasses.replace(objective, gradients={})
 
 
-class LoaderPass(bound[T]):
+class LoaderPass[T](bound[T]):
     """The row-weighted mean of `function(loss on a batch, ...)`, in NumPy arrays."""
 
     is_new = False

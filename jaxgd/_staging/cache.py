@@ -6,18 +6,15 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
 from jaxgd._staging.settings import lenient
 from jaxgd._staging.threads import compiling
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-class RecentlyUsed(Generic[T]):
+class RecentlyUsed[T]:
     def __init__(self, size: int) -> None:
         self._size = size
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
@@ -54,7 +51,7 @@ class _Program:
 _programs: RecentlyUsed[_Program] = RecentlyUsed(128)
 
 
-class bound(Generic[T]):
+class bound[T]:
     """`function` compiled, with its first arguments given. They are flattened just once.
 
     With `donate`, a call may overwrite the JAX arrays in its own first argument. Executables are
@@ -104,6 +101,6 @@ class bound(Generic[T]):
         program.is_new, program.compiling = False, compiling(lowered)
 
 
-def compiled(function: F) -> F:
+def compiled[F: Callable[..., Any]](function: F) -> F:
     """`jax.jit`, through the same bounded cache."""
     return cast(F, functools.wraps(function)(lambda *args: bound(function, *args)()))

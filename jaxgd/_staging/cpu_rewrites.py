@@ -7,7 +7,7 @@ A lookup of short rows in a large table is prefetched, for the reason given in `
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxgd._staging import primitives
 from jaxgd._staging.gathering import is_prefetched, zero_after_prefetch
 from jaxgd._trees import Leaves
-
-T = TypeVar("T")
 
 
 def is_rewritten(eqn: JaxprEqn) -> bool:
@@ -28,7 +26,7 @@ def is_rewritten(eqn: JaxprEqn) -> bool:
     return is_prefetched(table) and eqn.params["slice_sizes"][1:] == table.shape[1:]
 
 
-def rewritten_for_cpu(compute: Callable[[], T]) -> T:
+def rewritten_for_cpu[T](compute: Callable[[], T]) -> T:
     closed, outputs = jax.make_jaxpr(compute, return_shape=True)()
     leaves = map(jax.numpy.asarray, _evaluate(closed.jaxpr, closed.consts, []))
     return jax.tree.unflatten(jax.tree.structure(outputs), leaves)

@@ -6,7 +6,7 @@ finished sit out. Without `vmap` they compile to nothing.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from jaxgd._backend import Scalar, cond, select
-
-T = TypeVar("T")
 
 _GROUP = 16  # runs; with fewer, launching kernels takes longer than running them
 
@@ -49,19 +47,19 @@ def _some_sit_out(size: int, batched: Any, inactive: jax.Array) -> tuple[jax.Arr
     return inactive, batched[0]
 
 
-def if_active(active: Scalar, new: T, old: T) -> T:
+def if_active[T](active: Scalar, new: T, old: T) -> T:
     """`new` for the active runs, given that at least one is."""
     return select(_sits_out(~active), old, new) if isinstance(active, jax.core.Tracer) else new
 
 
-def when(condition: Scalar, change: Callable[[T], T], value: T) -> T:
+def when[T](condition: Scalar, change: Callable[[T], T], value: T) -> T:
     """`change(value)` where `condition` holds. On the host, nothing compiles until it does."""
     return cond(
         any_run(condition), lambda: if_active(condition, change(value), value), lambda: value
     )
 
 
-def in_small_groups(function: Callable[..., T]) -> Callable[..., T]:
+def in_small_groups[T](function: Callable[..., T]) -> Callable[..., T]:
     """Under `vmap` it takes a few runs at a time, so one that goes on for long holds up few."""
     grouped = custom_vmap(function)
 

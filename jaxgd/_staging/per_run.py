@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgd._backend import Array
 from jaxgd._trees import Tree, pytree
-
-T = TypeVar("T")
 
 
 @pytree
@@ -36,15 +34,15 @@ def is_per_run(node: object) -> bool:
     return isinstance(node, PerRun)
 
 
-def map_marked(function: Callable[[PerRun], Any], tree: T) -> T:
+def map_marked[T](function: Callable[[PerRun], Any], tree: T) -> T:
     return jax.tree.map(lambda x: function(x) if is_per_run(x) else x, tree, is_leaf=is_per_run)
 
 
-def of_runs(tree: T, runs: np.ndarray) -> T:
+def of_runs[T](tree: T, runs: np.ndarray) -> T:
     return map_marked(lambda marked: marked.of(runs), tree)
 
 
-def marked(stacked: T) -> T:
+def marked[T](stacked: T) -> T:
     """For a pytree whose arrays all have a leading axis of runs."""
     return jax.tree.map(PerRun, stacked)
 
