@@ -73,7 +73,7 @@ MINI_BATCHES = {
         np.zeros((2**15, 2)),
         (IDS, Y),
         batch_size=32,
-        learning_rate=0.1,
+        optimizer=optax.adagrad(0.1),
     ),
     "sparse": lambda: fit(
         data=(scipy.sparse.csr_array(X * (X > 1)), Y), batch_size=32, learning_rate=0.01
@@ -153,5 +153,5 @@ def innermost_loops(jaxpr):
 def test_the_hot_loop_never_waits_for_the_host(name, programs):
     (MINI_BATCHES | DETERMINISTIC)[name]()
     loops = [loop for jaxpr, _ in programs.values() for loop in innermost_loops(jaxpr)]
-    assert loops and not any("cond" in loop for loop in loops)
+    assert loops and not any(loop & {"cond", "while"} for loop in loops)
     assert not any(re.search(r"custom_call @\w*callback", text) for _, text in programs.values())

@@ -17,6 +17,7 @@ from scipy import sparse
 import jaxgd
 from jaxgd._api import execute
 from jaxgd._loop import steps
+from jaxgd._objective import row_gradient
 from jaxgd._objective.row_gradient import Part, merged
 from jaxgd._staging import gathering
 from tests.common import assert_same_run
@@ -311,3 +312,19 @@ def test_a_step_does_nothing_the_size_of_a_table(optimizer, problems):
     assert program.memory_analysis().temp_size_in_bytes < ROWS * WIDTH * 4
     made = re.findall(rf"= f32\[{ROWS},{WIDTH}\]\S* ([\w-]+)\(", program.as_text())
     assert "scatter" in made and not {"copy", "broadcast", "add", "select"} & set(made)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("count", [40, 3000])  # a GPU compares few ids, and sorts many
+def test_repeated_ids_are_merged_as_numpy_adds_them(platform, count):
+    rng = np.random.default_rng(0)
+    length = count // 2
+    ids, rows = rng.integers(length + 1, size=count), rng.normal(size=(count, 2))
+    part = row_gradient.Part(jnp.asarray(ids), jnp.asarray(rows))
+    found_ids, found = map(np.asarray, row_gradient.merged([part], length, platform))
+    expected = np.zeros((length + 1, 2))
+    np.add.at(expected, ids, rows)
+    is_row = found_ids < length
+    assert sorted(found_ids[is_row]) == sorted(set(ids) - {length})
+    assert_allclose(found[is_row], expected[found_ids[is_row]], atol=1e-5)
+    assert not found[~is_row].any()

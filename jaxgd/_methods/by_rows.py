@@ -79,6 +79,7 @@ def step_by_rows(
     """
     if not tables:
         return update(params, *evaluate(loss, limits, params), Selection({}))
+    platform = loss.objective.platform
     outputs, parts = gradient_in_parts(loss, params, tables)
     shown, gradient, merging = list(params), list(parts), sorted(set(tables) - set(additive))
     for at in additive:
@@ -88,7 +89,9 @@ def step_by_rows(
     def in_class(size_class: int) -> Step:
         ids, rows = {}, list(gradient)
         for at in merging:
-            ids[at], rows[at] = row_gradient.merged(parts[at], len(params[at]), size_class)
+            ids[at], rows[at] = row_gradient.merged(
+                parts[at], len(params[at]), platform, size_class
+            )
         return _with_norms(update(shown, outputs, rows, Selection(ids)), merging)
 
     needed, classes = row_gradient.size_class([part for at in merging for part in parts[at]])
@@ -98,14 +101,16 @@ def step_by_rows(
         moves = [Part(x.place, rows) for x, rows in zip(parts[at], jnp.split(step.move[at], ends))]
         step.params[at] = row_gradient.added(params[at], moves)
         # XLA drops these sums from every step but an epoch's last, where the loop reads them.
-        step.gradient[at], step.move[at] = (_summed(x, params[at]) for x in (parts[at], moves))
+        step.gradient[at], step.move[at] = (
+            _summed(x, params[at], platform) for x in (parts[at], moves)
+        )
     return _with_norms(step, additive)
 
 
-def _summed(parts: list[Part], table: jax.Array) -> jax.Array:
+def _summed(parts: list[Part], table: jax.Array, platform: str) -> jax.Array:
     if row_gradient.is_ragged(parts):
         return row_gradient.added(jnp.zeros_like(table), parts)
-    return row_gradient.merged(parts, len(table))[1]
+    return row_gradient.merged(parts, len(table), platform)[1]
 
 
 def _with_norms(step: Step, tables: Sequence[int]) -> Step:

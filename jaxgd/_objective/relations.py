@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._data import devices
 from jaxgd._objective.loss import full_precision
 from jaxgd._staging.analysis import profile
 from jaxgd._staging.traced import Traced
@@ -31,7 +32,7 @@ class Relations:
 
 def values_and_jacobian(relations: Relations, params: Leaves) -> tuple[jax.Array, Leaves]:
     """Each leaf of the Jacobian has a leading axis of constraints."""
-    with full_precision(jax.default_backend()):
+    with full_precision(devices.best_platform()):
         values, pull_back = jax.vjp(relations.function, params)
         return values, jax.vmap(pull_back)(jnp.eye(len(values), dtype=values.dtype))[0]
 
@@ -41,5 +42,5 @@ def hessian_products(
 ) -> Leaves:
     """Of the constraints weighted by `multipliers`, with `vectors` along their first axis."""
     slope = jax.grad(lambda params: multipliers @ relations.function(params))
-    with full_precision(jax.default_backend()):
+    with full_precision(devices.best_platform()):
         return jax.vmap(lambda vector: jax.jvp(slope, (params,), (vector,))[1])(vectors)

@@ -15,6 +15,7 @@ from jaxgd._staging.sparse_product import add_transposed
 DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _BUCKETS_PER_ID = 16  # so few ids collide that a second round nearly always settles them
+_COMPARED_UP_TO = 2048  # ids; comparing all pairs is then one short kernel
 _CAPACITY_GROWTH = 8  # from one compiled size of a ragged batch to the next
 
 
@@ -57,10 +58,13 @@ def _capacity(rows: Operands, size_class: int) -> int:
     return min(usual * _CAPACITY_GROWTH**size_class, _most_entries(rows))
 
 
-def merged(parts: Sequence[Part], length: int, size_class: int = 0) -> tuple[jax.Array, jax.Array]:
+def merged(
+    parts: Sequence[Part], length: int, platform: str, size_class: int = 0
+) -> tuple[jax.Array, jax.Array]:
     """Ids and rows, with each id once. The places of repeats hold no row, and a zero gradient."""
     ids, rows = map(jnp.concat, zip(*(_by_id(part, length, size_class) for part in parts)))
-    owner = jnp.where(ids < length, _one_place_for_each(ids), len(ids))
+    one_place = _one_place_by_hashing if platform == "cpu" else _first_place
+    owner = jnp.where(ids < length, one_place(ids), len(ids))
     is_owner = owner == jnp.arange(len(ids), dtype=jnp.int32)
     return jnp.where(is_owner, ids, length), jnp.zeros_like(rows).at[owner].add(rows, **DROPPING)
 
@@ -73,7 +77,15 @@ def _by_id(part: Part, length: int, size_class: int) -> tuple[jax.Array, jax.Arr
     return jnp.where(values == 0, length, columns), weights * part.rows.at[row].get(**_IN_BOUNDS)
 
 
-def _one_place_for_each(ids: jax.Array) -> jax.Array:
+def _first_place(ids: jax.Array) -> jax.Array:
+    """For each id, the first place that holds it. A GPU would wait for the host in any loop."""
+    if len(ids) <= _COMPARED_UP_TO:
+        return (ids[:, None] == ids[None]).argmax(1).astype(jnp.int32)
+    order = jnp.argsort(ids).astype(jnp.int32)
+    return order[jnp.searchsorted(ids[order], ids, method="scan_unrolled")]
+
+
+def _one_place_by_hashing(ids: jax.Array) -> jax.Array:
     """For each id, the same one of the places that hold it. Hashing is far quicker than sorting."""
     count, buckets = len(ids), 1 << (_BUCKETS_PER_ID * len(ids) - 1).bit_length()
     places = jnp.arange(count, dtype=jnp.int32)
