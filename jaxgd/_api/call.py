@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxgd import _checks as checks
 from jaxgd import stop
+from jaxgd._data.batching import Batching
 from jaxgd._data.loader_rows import LoaderBatching
-from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
 from jaxgd._loss_forms import form_of
 from jaxgd._objective.limits import Limits

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxgd._backend import Scalar
+from jaxgd._data.batching import Batching
 from jaxgd._data.loader import Loader, Shapes
 from jaxgd._data.placement import Placement
 from jaxgd._data.plan import SMALLEST_TABLE
-from jaxgd._data.rows import Batching, Resident, Rows
+from jaxgd._data.rows import Resident, Rows
 from jaxgd._data.source import Source
 from jaxgd._methods.averaged_adam import AveragedAdam
 from jaxgd._methods.choice import choose_method, is_own_method

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 
 from jaxgd._data import plan
+from jaxgd._data.batching import Batching
+from jaxgd._data.chunking import Chunking, InBatches
 from jaxgd._data.loader import Loader, Shapes
 from jaxgd._data.placement import Placement
-from jaxgd._data.rows import Batching, Chunking, InBatches
 from jaxgd._data.source import Source
 from jaxgd._objective.loader_pass import LoaderObjective
 from jaxgd._objective.loss import Objective

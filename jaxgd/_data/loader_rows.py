@@ -19,11 +19,12 @@ from numpy.typing import ArrayLike
 from jaxgd._backend import Scalar, row_of
 from jaxgd._data import plan
 from jaxgd._data.arrays import check_cast
+from jaxgd._data.batching import Batching
 from jaxgd._data.buffers import empty_aligned
 from jaxgd._data.loader import Loader, Shapes
 from jaxgd._data.placement import Placement
 from jaxgd._data.processes import refuse_differing
-from jaxgd._data.rows import Batching, Resident
+from jaxgd._data.rows import Resident
 from jaxgd._data.spool import Spool
 from jaxgd._trees import Leaves, pytree, static
 

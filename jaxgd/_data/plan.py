@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from jaxgd._data.rows import WIDE_ROW, Batching, Chunking, even_share
+from jaxgd._data.batching import Batching
+from jaxgd._data.chunking import Chunking, even_share
+from jaxgd._data.rows import WIDE_ROW
 
 KB, MB = 2**10, 2**20
 SMALLEST_TABLE = 2**15  # elements; a smaller leaf is updated whole in a few microseconds

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax
 
 from jaxgd._backend import Array, Scalar, into, like_xla, namespace, to_host
+from jaxgd._data.batching import Batching
 from jaxgd._data.loader import Shapes
 from jaxgd._data.placement import Placement
-from jaxgd._data.rows import Batching, Resident, Rows
+from jaxgd._data.rows import Resident, Rows
 from jaxgd._loop.state import Point, State
 from jaxgd._loop.validation import HeldOut, Measured
 from jaxgd._methods.contract import Method

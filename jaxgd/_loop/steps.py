@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._backend import Array, Scalar, select
-from jaxgd._data.rows import Batching, Rows
+from jaxgd._data.batching import Batching
+from jaxgd._data.rows import Rows
 from jaxgd._loop import history
 from jaxgd._loop.monitors import watches_last_move
 from jaxgd._loop.problem import Problem

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxgd._backend import Scalar, to_host
+from jaxgd._data.chunking import compensated_sum
 from jaxgd._data.loader import Shapes
 from jaxgd._data.loader_rows import LoaderRows, PlacedStack
-from jaxgd._data.rows import Resident, compensated_sum
+from jaxgd._data.rows import Resident
 from jaxgd._objective.loss import Context, Loss, Objective, Outputs
 from jaxgd._staging.cache import bound
 from jaxgd._trees import Tree, cast_like, pytree, static

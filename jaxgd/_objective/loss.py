@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._backend import Scalar
-from jaxgd._data.rows import Chunking, Rows, average
+from jaxgd._data.chunking import Chunking, average
+from jaxgd._data.rows import Rows
 from jaxgd._loss_forms import half_mean_square
 from jaxgd._objective.jacobians import gradient_of
 from jaxgd._staging.analysis import Profile, profile

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._checks import explaining_trace_errors
+from jaxgd._data.chunking import Chunking
 from jaxgd._data.dataset import Dataset
 from jaxgd._data.integers import refuse_rounded_integers
 from jaxgd._data.plan import RowCost
 from jaxgd._data.ragged import with_traced_storage
-from jaxgd._data.rows import Chunking
 from jaxgd._loss_forms import as_real_rows, form_of, half_mean_square
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.loss import ONE_ROW, Context, Objective, Outputs

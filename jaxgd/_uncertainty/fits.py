@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxgd._api.objectives import ObjectiveBuilder
 from jaxgd._data import devices
+from jaxgd._data.batching import Batching
 from jaxgd._data.dataset import Dataset, with_weights
 from jaxgd._data.placement import Placement, requested_placement
-from jaxgd._data.rows import Batching
 from jaxgd._data.source import Source
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout

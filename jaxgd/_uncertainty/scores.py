@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._backend import Array, Scalar
+from jaxgd._data.chunking import Chunking
 from jaxgd._data.loader_rows import LoaderRows
-from jaxgd._data.rows import Chunking
 from jaxgd._objective import derivatives, jacobians
 from jaxgd._objective.gauss_newton import has_no_pushforward
 from jaxgd._objective.landscape import Landscape

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._backend import Scalar, to_host
+from jaxgd._data.batching import Batching
 from jaxgd._data.loader_rows import LoaderRows
-from jaxgd._data.rows import Batching
 from jaxgd._objective import derivatives
 from jaxgd._objective.landscape import Landscape, real_size
 from jaxgd._objective.limits import Limits
