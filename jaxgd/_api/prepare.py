@@ -32,8 +32,9 @@ from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate
 from jaxgd._objective.constraints import build_limits
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
-from jaxgd._objective.loss import NO_CONTEXT, Context, Loss, usual_precision
+from jaxgd._objective.loss import NO_CONTEXT, Context, Loss
 from jaxgd._objective.params import split_params
+from jaxgd._objective.precision import usual_precision
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Constraints, Validation
 from jaxgd._result.messages import Notes

@@ -13,7 +13,8 @@ from jaxgd._loop.monitors import watches_last_move
 from jaxgd._loop.problem import Problem
 from jaxgd._loop.state import State, Sums
 from jaxgd._methods.contract import Step
-from jaxgd._objective.loss import NO_CONTEXT, Loss, usual_precision
+from jaxgd._objective.loss import NO_CONTEXT, Loss
+from jaxgd._objective.precision import usual_precision
 from jaxgd._staging import lockstep
 from jaxgd._trees import Leaves, Tree, cast_like, l1_norm, norm, zeros_like
 

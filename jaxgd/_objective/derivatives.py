@@ -13,7 +13,8 @@ from jaxgd._backend import namespace
 from jaxgd._data.loader_rows import LoaderRows
 from jaxgd._objective.jacobians import on_each, pushforward
 from jaxgd._objective.loader_pass import LoaderPass
-from jaxgd._objective.loss import Context, Loss, Outputs, full_precision
+from jaxgd._objective.loss import Context, Loss, Outputs
+from jaxgd._objective.precision import full_precision
 from jaxgd._staging.cache import Effort, RecentlyUsed, bound
 from jaxgd._trees import Leaves
 

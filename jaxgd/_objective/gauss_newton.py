@@ -13,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 from jaxgd._backend import Array
 from jaxgd._objective import derivatives, jacobians
 from jaxgd._objective.landscape import Landscape
-from jaxgd._objective.loss import Context, Loss, Objective, full_precision
+from jaxgd._objective.loss import Context, Loss, Objective
+from jaxgd._objective.precision import full_precision
 from jaxgd._staging.cache import bound
 from jaxgd._trees import Leaves
 

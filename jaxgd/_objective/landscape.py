@@ -13,7 +13,8 @@ from jaxgd._backend import Array, Scalar, cond, into, like_xla, map_rows, namesp
 from jaxgd._data.rows import Resident
 from jaxgd._objective import derivatives, differences
 from jaxgd._objective.limits import Limits, Region, region
-from jaxgd._objective.loss import Loss, Outputs, full_precision
+from jaxgd._objective.loss import Loss, Outputs
+from jaxgd._objective.precision import full_precision
 from jaxgd._staging.cache import bound
 from jaxgd._staging.threads import cores, map_in_threads
 from jaxgd._trees import Leaves

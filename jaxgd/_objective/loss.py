@@ -1,6 +1,5 @@
 """The user's loss on a set of rows: its value, its gradient, and whatever else it returns."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -22,22 +21,6 @@ from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, Tree, pytree, static, total
 
 ONE_ROW = 0  # stands for the row count of a loss traced for one row, without the row axis
-
-
-def full_precision(platform: str) -> contextlib.AbstractContextManager[Any]:
-    """A GPU's default float32 product keeps three digits, too few to find a minimum with.
-
-    A CPU's keeps them all, and asking for them there picks kernels a third as fast.
-    """
-    return (
-        contextlib.nullcontext() if platform == "cpu" else jax.default_matmul_precision("highest")
-    )
-
-
-def usual_precision(platform: str, is_exact: bool) -> contextlib.AbstractContextManager[Any]:
-    """Full for a deterministic loss, unless the user has chosen. Mini-batches' noise hides more."""
-    is_unset = jax.config.jax_default_matmul_precision is None
-    return full_precision(platform) if is_exact and is_unset else contextlib.nullcontext()
 
 
 class Context(NamedTuple):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._data import devices
-from jaxgd._objective.loss import full_precision
+from jaxgd._objective.precision import full_precision
 from jaxgd._staging.analysis import profile
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, pytree, static

@@ -20,7 +20,8 @@ from jaxgd._data.source import Source
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.limits import Limits
-from jaxgd._objective.loss import NO_CONTEXT, Loss, full_precision
+from jaxgd._objective.loss import NO_CONTEXT, Loss
+from jaxgd._objective.precision import full_precision
 from jaxgd._objective.tracer import LossTracer
 from jaxgd._options import Extras
 from jaxgd._staging.cache import bound

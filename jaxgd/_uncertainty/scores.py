@@ -17,7 +17,8 @@ from jaxgd._objective import derivatives, jacobians
 from jaxgd._objective.gauss_newton import has_no_pushforward
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.loader_pass import batch_losses
-from jaxgd._objective.loss import Loss, full_precision
+from jaxgd._objective.loss import Loss
+from jaxgd._objective.precision import full_precision
 from jaxgd._staging.cache import bound
 from jaxgd._trees import Leaves
 

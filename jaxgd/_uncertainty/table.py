@@ -14,7 +14,7 @@ import numpy as np
 from jaxgd import _checks as checks
 from jaxgd._backend import like_xla
 from jaxgd._data import devices
-from jaxgd._objective.loss import full_precision
+from jaxgd._objective.precision import full_precision
 from jaxgd._optional import require
 from jaxgd._trees import Tree
 from jaxgd._uncertainty.entries import Entries, Names, Variation
