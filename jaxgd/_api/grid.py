@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import _checks as checks
-from jaxgd._methods.optimizer_tracer import checked_rate
+from jaxgd._api.rates import checked_rate
 from jaxgd._objective.layout import Layout
 from jaxgd._objective.params import split_params
 from jaxgd._options import Constraints

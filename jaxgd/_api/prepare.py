@@ -20,6 +20,7 @@ from jaxgd._api.call import (
 from jaxgd._api.held_out import held_out_of
 from jaxgd._api.methods import MethodBuilder
 from jaxgd._api.objectives import ObjectiveBuilder
+from jaxgd._api.rates import checked_optimizer, checked_rate
 from jaxgd._backend import is_staging
 from jaxgd._data import devices, plan
 from jaxgd._data.loader_rows import LoaderRows
@@ -28,7 +29,6 @@ from jaxgd._data.source import Source, open_source
 from jaxgd._loop.problem import Problem, Settings
 from jaxgd._loop.state import Clock
 from jaxgd._methods.choice import is_own_method
-from jaxgd._methods.optimizer_tracer import checked_optimizer, checked_rate
 from jaxgd._objective.constraints import build_limits
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.layout import Layout
