@@ -16,7 +16,7 @@ import numpy as np
 from jaxgd import losses, stop
 from jaxgd._api.minimize import minimize
 from jaxgd._backend import namespace
-from jaxgd._data.buffers import converted
+from jaxgd._data.standardisation import Scaling
 from jaxgd._loss_forms import per_example
 from jaxgd._optional import require
 from jaxgd._options import Constraints, Extras
@@ -28,7 +28,7 @@ from jaxgd._warnings import ConvergenceWarning, outside_level
 require("sklearn", "scikit-learn", "sklearn")
 
 # ruff: noqa: E402
-from scipy import sparse, special
+from scipy import special
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import (
     check_array,
@@ -42,68 +42,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 __all__ = ["GDClassifier", "GDRegressor"]
 
 _TABLE: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
-_SAMPLED_ROWS = 10_000
 _PADDED_UP_TO = 2**13  # rows; up to here, a compile costs far more than the extra rows
-_ROUNDING = 8  # machine epsilons: a column that varies by less is constant
 _SEPARATED = 1e-6  # a log loss this low means that there is no minimum to find
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scaling:
-    """It sets only the conditioning, never the answer, so a sample of the rows is enough."""
-
-    centre: np.ndarray
-    spread: np.ndarray
-    noise: np.ndarray  # for a constant column, the deviation that is only rounding; otherwise 0
-
-    @classmethod
-    def of(cls, table: Any, weights: np.ndarray | None, centred: bool, l2: float = 0) -> "_Scaling":
-        rows = np.arange(table.shape[0]) if weights is None else np.flatnonzero(weights)
-        if sparse.issparse(table):
-            centre, noise = np.zeros((2, table.shape[1]))
-            shares = np.ones(table.shape[0]) if weights is None else weights
-            variance = shares @ table.astype(float).power(2) / shares.sum()
-            # Centring would fill a column in, so only those that are full and constant get it.
-            full = np.flatnonzero(np.bincount(table.indices) >= table.shape[0])
-            if full.size:
-                dense = cls.of(table[:, full].toarray(), weights, centred)
-                centre[full], noise[full] = dense.centre * (dense.noise > 0), dense.noise
-                variance[noise > 0] = 0
-        else:
-            sampled = rows
-            if len(rows) > _SAMPLED_ROWS:
-                sampled = np.random.default_rng(0).choice(rows, _SAMPLED_ROWS, replace=False)
-            sample = table[sampled].astype(float)
-            mean = lambda x: np.average(x, 0, None if weights is None else weights[sampled])
-            centre = (sample[0] + mean(sample - sample[0])) * centred  # exact for a constant
-            eps = np.finfo(np.float32 if table.dtype == np.float32 else float).eps
-            noise = _ROUNDING * float(eps) * abs(centre)
-            is_constant = abs(sample - centre).max(0) <= noise
-            variance = np.where(is_constant, 0, mean((sample - centre) ** 2))
-            noise = noise * is_constant
-        return cls(centre, np.where(variance > 0, np.sqrt(variance + l2), 1.0), noise)
-
-    def apply(self, table: Any, dtype: Any) -> Any:
-        has_noise = self.noise.any()
-        if sparse.issparse(table):
-            if has_noise:
-                ones = sparse.csr_array(np.ones((table.shape[0], 1)))
-                table = sparse.csr_array(table - ones @ sparse.csr_array(self.centre[None]))
-                table.data[abs(table.data) <= self.noise[table.indices]] = 0
-                table.eliminate_zeros()
-            values = (table.data / self.spread[table.indices]).astype(dtype, copy=False)
-            # SciPy sorts indices in place, so the user's must not be shared.
-            return sparse.csr_array(
-                (values, table.indices.copy(), table.indptr.copy()), table.shape
-            )
-
-        def standardise(copy: np.ndarray, rows: np.ndarray) -> None:
-            np.subtract(rows, self.centre, out=copy)
-            if has_noise:  # not the whole column: other rows than the sampled ones may vary
-                copy[abs(copy) <= self.noise] = 0
-            np.divide(copy, self.spread, out=copy)
-
-        return converted(table, dtype, standardise)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -130,7 +70,7 @@ class _LinearModel(BaseEstimator):
                 and 0 <= float(value) < np.inf
             ):
                 raise ValueError(f"{name} must be a number from 0 up, but is {value!r}.")
-        self._columns = _Scaling.of(X, weights, self.fit_intercept, self.l2)
+        self._columns = Scaling.of(X, weights, self.fit_intercept, self.l2)
         self._params = {
             "w": np.zeros((X.shape[1], *outputs), X.dtype),
             "b": np.zeros(outputs, X.dtype),
@@ -299,7 +239,7 @@ class GDRegressor(RegressorMixin, _LinearModel):
         weights = _checked_weights(sample_weight, y)
         if first:
             self._begin(X, weights, ())
-            self._targets = _Scaling.of(y, weights, self.fit_intercept)
+            self._targets = Scaling.of(y, weights, self.fit_intercept)
         centre, unit = float(self._targets.centre), float(self._targets.spread)
         self._descend(X, (y.astype(float) - centre) / unit, weights, unit, partial)
         self.intercept_ += centre
