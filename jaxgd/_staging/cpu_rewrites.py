@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxgd._staging import primitives
 from jaxgd._staging.gathering import is_prefetched, zero_after_prefetch
@@ -28,25 +28,19 @@ def is_rewritten(eqn: JaxprEqn) -> bool:
 
 def rewritten_for_cpu[T](compute: Callable[[], T]) -> T:
     closed, outputs = jax.make_jaxpr(compute, return_shape=True)()
-    leaves = map(jax.numpy.asarray, _evaluate(closed.jaxpr, closed.consts, []))
+    leaves = map(jax.numpy.asarray, primitives.evaluate(closed.jaxpr, closed.consts, _rewritten))
     return jax.tree.unflatten(jax.tree.structure(outputs), leaves)
 
 
-def _evaluate(jaxpr: Jaxpr, consts: Leaves, inputs: Leaves) -> Leaves:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
-    for eqn in jaxpr.eqns:
-        operands, body = list(map(read, eqn.invars)), primitives.jit_body(eqn)
-        if primitives.is_convolution(eqn):
-            outputs = [_channels_last(eqn, *operands)]
-        elif is_rewritten(eqn) and eqn.primitive.name == "gather":
-            outputs = [_after_prefetch(eqn, *operands)]
-        elif body is not None and any(map(is_rewritten, primitives.equations(body.jaxpr))):
-            outputs = _evaluate(body.jaxpr, body.consts, operands)
-        else:
-            outputs = primitives.applied(jaxpr, eqn, operands)
-        values.update(zip(eqn.outvars, outputs))
-    return list(map(read, jaxpr.outvars))
+def _rewritten(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
+    if primitives.is_convolution(eqn):
+        return [_channels_last(eqn, *operands)]
+    if is_rewritten(eqn) and eqn.primitive.name == "gather":
+        return [_after_prefetch(eqn, *operands)]
+    body = primitives.jit_body(eqn)
+    if body is not None and any(map(is_rewritten, primitives.equations(body.jaxpr))):
+        return primitives.evaluate(body.jaxpr, [*body.consts, *operands], _rewritten)
+    return None
 
 
 def _after_prefetch(eqn: JaxprEqn, table: Any, indices: Any) -> jax.Array:

@@ -120,34 +120,32 @@ def with_offsets(
     given = [_Table(leaf) if at in tables else leaf for at, leaf in enumerate(params)]
     inputs = [*traced.arrays, *traced.scalars, *given, *jax.tree.leaves(rest)]
     found: Leaves = []
-    outputs = map(jnp.asarray, _evaluate(traced.program.jaxpr, inputs, iter(offsets), found))
+    special = functools.partial(_on_table, iter(offsets), found)
+    outputs = map(jnp.asarray, primitives.evaluate(traced.program.jaxpr, inputs, special))
     places, entries = map(list, zip(*found))
     return jax.tree.unflatten(jax.tree.structure(traced.outputs), outputs), places, entries
 
 
-def _evaluate(jaxpr: Jaxpr, inputs: Leaves, offsets: Iterator[jax.Array], found: Leaves) -> Leaves:
-    values = dict(zip(jaxpr.invars, inputs, strict=True))
-    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
-    for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        table = next((x for x in operands if isinstance(x, _Table)), None)
-        if table is None:
-            outputs = primitives.applied(jaxpr, eqn, operands)
-        elif (body := primitives.jit_body(eqn)) is not None:
-            outputs = _evaluate(body.jaxpr, operands, offsets, found)
-        elif eqn.primitive.name in ELEMENTWISE:
-            outputs = [_Table(table.array, functools.partial(_mapped, eqn, operands))]
-        elif eqn.primitive is product_p:
-            product = product_p.bind(table.array, *operands[1:], **eqn.params)
-            outputs = [product + next(offsets).reshape(product.shape).astype(product.dtype)]
-            found.append((operands[3:], operands[1:3]))
-        else:
-            look_up = _gathered if eqn.primitive.name == "gather" else _sliced
-            output, at = look_up(eqn, table, next(offsets), *operands[1:])
-            outputs = [output]
-            found.append((at, None))
-        values.update(zip(eqn.outvars, outputs))
-    return list(map(read, jaxpr.outvars))
+def _on_table(
+    offsets: Iterator[jax.Array], found: Leaves, eqn: JaxprEqn, operands: Leaves
+) -> Leaves | None:
+    table = next((x for x in operands if isinstance(x, _Table)), None)
+    if table is None:
+        return None
+    if (body := primitives.jit_body(eqn)) is not None:
+        return primitives.evaluate(
+            body.jaxpr, operands, functools.partial(_on_table, offsets, found)
+        )
+    if eqn.primitive.name in ELEMENTWISE:
+        return [_Table(table.array, functools.partial(_mapped, eqn, operands))]
+    if eqn.primitive is product_p:
+        product = product_p.bind(table.array, *operands[1:], **eqn.params)
+        found.append((operands[3:], operands[1:3]))
+        return [product + next(offsets).reshape(product.shape).astype(product.dtype)]
+    look_up = _gathered if eqn.primitive.name == "gather" else _sliced
+    output, at = look_up(eqn, table, next(offsets), *operands[1:])
+    found.append((at, None))
+    return [output]
 
 
 def _mapped(eqn: JaxprEqn, operands: Leaves, rows: jax.Array) -> jax.Array:

@@ -128,6 +128,23 @@ def applied(jaxpr: Jaxpr, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(alone, [], *given.values())
 
 
+def evaluate(
+    jaxpr: Jaxpr,
+    inputs: Sequence[Any],
+    special: Callable[[JaxprEqn, list[Any]], Sequence[Any] | None],
+) -> list[Any]:
+    """`jaxpr` on its constants and inputs. `special` may give an equation's outputs its own way."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+    read = lambda atom: atom.val if isinstance(atom, core.Literal) else values[atom]
+    for eqn in jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        outputs = special(eqn, operands)
+        values.update(
+            zip(eqn.outvars, applied(jaxpr, eqn, operands) if outputs is None else outputs)
+        )
+    return list(map(read, jaxpr.outvars))
+
+
 def is_explicitly_sharded(jaxpr: Jaxpr) -> bool:
     avals = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
     return any(any(aval.sharding.spec) for aval in avals if hasattr(aval, "sharding"))

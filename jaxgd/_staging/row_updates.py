@@ -196,25 +196,18 @@ def _reduced(eqn: JaxprEqn, value: _Value, summed: set[int]) -> _Value:
 def on_rows(update: Traced, *args: Tree) -> Tree:
     """`update(*args)`, where each table of a proof, and its state, has only some of its rows."""
     inputs = [*update.arrays, *update.scalars, *jax.tree.leaves(args)]
-    outputs = map(jnp.asarray, _evaluate(update.program.jaxpr, inputs))
+    outputs = map(jnp.asarray, primitives.evaluate(update.program.jaxpr, inputs, _on_fewer_rows))
     updates, state = jax.tree.unflatten(jax.tree.structure(update.outputs), outputs)
     return [x[: len(like)] if x.ndim else x for x, like in zip(updates, args[0])], state
 
 
-def _evaluate(jaxpr: Jaxpr, inputs: Leaves) -> Leaves:
-    values = dict(zip(jaxpr.invars, inputs, strict=True))
-    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
-    for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        few = [len(x) for x, var in zip(operands, eqn.invars) if jnp.shape(x) != shape(var)]
-        if not few:
-            outputs = primitives.applied(jaxpr, eqn, operands)
-        elif (body := _body(eqn)) is not None:
-            outputs = _evaluate(body, operands)
-        else:
-            outputs = [_with_rows(eqn, operands, few[0])]
-        values.update(zip(eqn.outvars, outputs))
-    return list(map(read, jaxpr.outvars))
+def _on_fewer_rows(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
+    few = [len(x) for x, var in zip(operands, eqn.invars) if jnp.shape(x) != shape(var)]
+    if not few:
+        return None
+    if (body := _body(eqn)) is not None:
+        return primitives.evaluate(body, operands, _on_fewer_rows)
+    return [_with_rows(eqn, operands, few[0])]
 
 
 def _with_rows(eqn: JaxprEqn, operands: Leaves, rows: int) -> jax.Array:
