@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxgd._staging.gathering import take
 from jaxgd._trees import pytree, static
 
 
@@ -33,7 +34,7 @@ class SparseRows:
         return self._times(dense)
 
     def _times(self, dense: jax.Array) -> jax.Array:
-        picked = dense.at[self.columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        picked = take(dense, self.columns)
         if dense.ndim == 1:
             return (self.values * picked).sum(-1)
         return (self.values[..., None] * picked).sum(-2)

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxgd._data.shuffle import mix
 from jaxgd._staging import sparse_kernels
+from jaxgd._staging.gathering import take
 from jaxgd._staging.sparse_kernels import Operands
 from jaxgd._staging.sparse_product import add_transposed
 
 DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _BUCKETS_PER_ID = 16  # so few ids collide that a second round nearly always settles them
 _COMPARED_UP_TO = 2048  # ids; comparing all pairs is then one short kernel
 _CAPACITY_GROWTH = 8  # from one compiled size of a ragged batch to the next
@@ -74,7 +74,7 @@ def _by_id(part: Part, length: int, size_class: int) -> tuple[jax.Array, jax.Arr
         return part.place, part.rows
     columns, values, row = sparse_kernels.entries(part.place, _capacity(part.place, size_class))
     weights = values.astype(part.rows.dtype).reshape(-1, *[1] * (part.rows.ndim - 1))
-    return jnp.where(values == 0, length, columns), weights * part.rows.at[row].get(**_IN_BOUNDS)
+    return jnp.where(values == 0, length, columns), weights * take(part.rows, row)
 
 
 def _first_place(ids: jax.Array) -> jax.Array:
@@ -95,8 +95,8 @@ def _one_place_by_hashing(ids: jax.Array) -> jax.Array:
         bucket = (mix(ids.astype(jnp.uint32) + salt) & np.uint32(buckets - 1)).astype(jnp.int32)
         claims = jnp.where(owner < 0, bucket, buckets)
         winners = jnp.zeros(buckets, jnp.int32).at[claims].set(places, **DROPPING)
-        winner = winners.at[bucket].get(**_IN_BOUNDS)
-        is_won = (owner < 0) & (ids.at[winner].get(**_IN_BOUNDS) == ids)
+        winner = take(winners, bucket)
+        is_won = (owner < 0) & (take(ids, winner) == ids)
         return jnp.where(is_won, winner, owner), salt + np.uint32(0x9E3779B9)
 
     start = jnp.full(count, -1, jnp.int32), jnp.uint32(0)

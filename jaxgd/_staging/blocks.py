@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr
 
 from jaxgd._staging import primitives
 from jaxgd._staging.cache import Effort
+from jaxgd._staging.gathering import take
 from jaxgd._staging.per_run import PerRun, of_runs
 from jaxgd._staging.primitives import shape
 from jaxgd._staging.threads import compiling
@@ -96,12 +97,7 @@ class InBlocks:
 
             def operand(x: Any, kind: Kind) -> jax.Array:
                 if kind is Kind.TABLE:
-                    rows = (
-                        x[0]
-                        .at[cut(x[1])]
-                        .get(mode="promise_in_bounds", wrap_negative_indices=False)
-                    )
-                    return jnp.moveaxis(rows, 0, -1)
+                    return jnp.moveaxis(take(x[0], cut(x[1])), 0, -1)
                 return x if kind is Kind.SHARED else cut(x)
 
             operands = map(operand, arguments, self._kinds)

@@ -34,11 +34,12 @@ def rows_at(array: Array, ids: Array) -> jax.Array:
         chosen += jax.lax.platform_dependent(
             table, chosen, cpu=zero_after_prefetch, default=at_once
         )
-    return _at(table, chosen)
+    return take(table, chosen)
 
 
-def _at(table: jax.Array, indices: Array) -> jax.Array:
-    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def take(table: Array, indices: Array) -> jax.Array:
+    """For indices known to be in range, which spares XLA their checks."""
+    return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def zero_after_prefetch(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -46,5 +47,5 @@ def zero_after_prefetch(table: jax.Array, ids: jax.Array) -> jax.Array:
     width, stride = math.prod(table.shape[1:]), _CACHE_LINE // table.dtype.itemsize
     columns = np.union1d(np.arange(0, width, stride), width - 1).astype(np.int32)
     places = ids.reshape(-1, 1) * width + columns[None]
-    read = jax.lax.optimization_barrier(_at(table.ravel(), places))
+    read = jax.lax.optimization_barrier(take(table.ravel(), places))
     return (read[0, 0] == jnp.zeros((), read.dtype)).astype(jnp.int32) >> 1

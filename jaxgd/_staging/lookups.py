@@ -17,6 +17,7 @@ from jax.lax import GatherScatterMode
 
 from jaxgd._staging import primitives
 from jaxgd._staging.elementwise import ELEMENTWISE
+from jaxgd._staging.gathering import take
 from jaxgd._staging.primitives import shape
 from jaxgd._staging.sparse_kernels import RowLengths
 from jaxgd._staging.sparse_product import product_p
@@ -157,7 +158,7 @@ def _rows(table: _Table, ids: jax.Array, offset: jax.Array) -> tuple[jax.Array, 
     """The rows nearest to `ids`, their ids, and which of `ids` are in range."""
     ids = ids.ravel() if ids.dtype.itemsize >= 4 else ids.ravel().astype(jnp.int32)
     nearest = jnp.clip(ids, 0, len(table.array) - 1)
-    rows = table.array.at[nearest].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    rows = take(table.array, nearest)
     # Without the barrier XLA may read the table again while updating another, and so must copy it.
     rows = jax.lax.optimization_barrier(rows)
     return table.function(rows + offset), nearest.astype(jnp.int32), ids == nearest

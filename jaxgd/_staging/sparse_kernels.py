@@ -19,6 +19,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxgd._backend import Array, row_of, with_row
+from jaxgd._staging.gathering import take
 from jaxgd._trees import pytree, static
 
 PIECE = 8  # entries; longer pieces are more padding, and shorter ones more index arithmetic
@@ -70,7 +71,7 @@ def product_by_pieces(rows: Operands, table: jax.Array, dtype: DTypeLike) -> jax
 
     def add_group(number: jax.Array, sums: jax.Array) -> jax.Array:
         columns, values, row = _pieces(rows, number * size, size)
-        terms = values.astype(dtype)[..., None] * _take(table, columns).astype(dtype)
+        terms = values.astype(dtype)[..., None] * take(table, columns).astype(dtype)
         return sums.at[row].add(terms.sum(1), indices_are_sorted=True, wrap_negative_indices=False)
 
     nothing = jnp.zeros((len(rows.starts), table.shape[1]), dtype)
@@ -82,7 +83,7 @@ def add_transposed_by_pieces(rows: Operands, table: jax.Array, factors: jax.Arra
 
     def add_group(number: jax.Array, table: jax.Array) -> jax.Array:
         columns, values, row = _pieces(rows, number * size, size)
-        terms = _times(values[..., None], _take(factors, row)[:, None], table.dtype)
+        terms = _times(values[..., None], take(factors, row)[:, None], table.dtype)
         return table.at[columns].add(terms, wrap_negative_indices=False)
 
     return lax.fori_loop(np.int32(0), trips, add_group, table)
@@ -180,18 +181,14 @@ def _pieces(
     numbers = jnp.minimum(wanted, ends[-1] - 1)
     method = "compare_all" if len(ends) <= _COMPARED_UP_TO else "scan_unrolled"
     row = jnp.searchsorted(ends, numbers, side="right", method=method)
-    offsets = jnp.maximum(numbers - _take(ends - counts, row), 0) * PIECE
-    left = jnp.where(wanted < ends[-1], _take(rows.lengths.ravel(), row) - offsets, 0)
+    offsets = jnp.maximum(numbers - take(ends - counts, row), 0) * PIECE
+    left = jnp.where(wanted < ends[-1], take(rows.lengths.ravel(), row) - offsets, 0)
     is_stored = lax.iota(jnp.int32, PIECE)[None] < left[:, None]
 
     def cut(array: jax.Array) -> jax.Array:
         piece = lambda at: lax.dynamic_slice_in_dim(array, at, PIECE, allow_negative_indices=False)
-        return jax.vmap(piece)(_take(rows.starts.ravel(), row) + offsets)
+        return jax.vmap(piece)(take(rows.starts.ravel(), row) + offsets)
 
     columns, values = cut(rows.columns), cut(rows.values)
     columns = jnp.where(is_stored, columns, columns[:, :1])
     return columns, jnp.where(is_stored, values, jnp.zeros_like(values)), row
-
-
-def _take(array: jax.Array, at: jax.Array) -> jax.Array:
-    return jnp.asarray(array).at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
