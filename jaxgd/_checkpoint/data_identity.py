@@ -52,7 +52,7 @@ def with_padded_rows(source: Source) -> Source:
     return dataclasses.replace(source, dataset=dataset)
 
 
-def is_ragged(source: Source) -> bool:
+def has_ragged_rows(source: Source) -> bool:
     return bool(stored_entries(source.dataset.arguments))
 
 

@@ -14,8 +14,8 @@ from jaxgd._backend import like_xla
 from jaxgd._checkpoint.data_identity import (
     data_digest,
     digest,
+    has_ragged_rows,
     is_another_stream,
-    is_ragged,
     stream_identity,
     with_padded_rows,
 )
@@ -93,7 +93,7 @@ def ending_of(run: Run) -> list[Any]:
 def first_difference(
     saved: dict[str, Any], current: dict[str, Any], sources: list[Source]
 ) -> str | None:
-    if saved["always"]["data"] != current["always"]["data"] and any(map(is_ragged, sources)):
+    if saved["always"]["data"] != current["always"]["data"] and any(map(has_ragged_rows, sources)):
         sources = list(map(with_padded_rows, sources))
         always = current["always"] | {"data": list(map(data_digest, sources))}
         current = current | {"always": always, "loaders": list(map(stream_identity, sources))}

@@ -15,9 +15,8 @@ from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._objective.row_gradient import DROPPING, Part
 from jaxgd._objective.tables import gradient_in_parts
 from jaxgd._staging.gathering import rows_at
+from jaxgd._staging.row_updates import Owners
 from jaxgd._trees import Leaves, l1_norm, norm
-
-Owners = Sequence[int | None]  # for each leaf, the table whose rows it has; by default its place
 
 
 @dataclasses.dataclass(frozen=True)

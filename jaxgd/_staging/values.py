@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, Primitive
 
+from jaxgd._backend import is_key
 from jaxgd._staging import primitives
-from jaxgd._trees import is_key
 
 
 class Keyed:
