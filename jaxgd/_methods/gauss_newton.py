@@ -48,6 +48,10 @@ class GaussNewton(Monotone):
         xp, zero = landscape.xp, landscape.xp.zeros((), x.dtype)
         return GaussNewtonState(Eigen.unknown(x), zero, xp.abs(x), xp.bool_(False), xp.int32(0))
 
+    def compile_ahead(self, landscape: Landscape) -> None:
+        landscape.compile_ahead()
+        GaussNewtonLandscape.of(landscape).compile_products_ahead(landscape.size)
+
     def is_exhausted(self, state: MonotoneState) -> Scalar:
         return state.search.radius == 0
 

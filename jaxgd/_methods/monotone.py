@@ -51,6 +51,9 @@ class Monotone(Method):
         """A step whose gain the loss could not show, and which is therefore taken untried."""
         return None
 
+    def compile_ahead(self, landscape: Landscape) -> None:
+        """Starts on any program of its own, so that it compiles while the gradient does."""
+
     def init(self, params: Leaves, loss: Loss) -> MonotoneState:
         landscape = Landscape(loss, Limits(), params)
         xp, x = landscape.xp, landscape.flatten(params)
@@ -63,6 +66,8 @@ class Monotone(Method):
     def step(self, state: MonotoneState, params: Leaves, loss: Loss, limits: Limits) -> Step:
         landscape, shapes = Landscape(loss, limits, params), loss.objective.outputs
         x = landscape.flatten(params)
+        if landscape.xp is np and not state.is_evaluated:
+            self.compile_ahead(landscape)
         evaluate = lambda: landscape.outputs_and_gradient(x)
         if jax.tree.leaves(shapes.aux):  # the search does not keep those
             outputs, gradient = evaluate()

@@ -44,6 +44,9 @@ class Nonsmooth(Monotone):
     def start(self, params: Leaves, loss: Loss, limits: Limits) -> Leaves:
         return self.smooth.start(params, loss, limits)
 
+    def compile_ahead(self, landscape: Landscape) -> None:
+        self.smooth.compile_ahead(landscape)
+
     def begin(self, landscape: Landscape, x: Array) -> NonsmoothState:
         xp = landscape.xp
         blank = Sample(x, xp.zeros((), x.dtype), x, x)

@@ -206,12 +206,19 @@ class Landscape:
             self._value.compile_ahead(self.like)
         if self._wants_products:
             # Whatever wants a landscape's slope wants its curvature next.
-            source = self.on_sample()
             count = self.size if self.has_dense_hessian or self.has_dense_sample else 1
-            vectors = self.unflatten(np.zeros((count, self.size), self.dtype))
             with contextlib.suppress(NotImplementedError):
-                source._products.compile_ahead(self.like, vectors)
+                self.on_sample().compile_products_ahead(count)
         return program
+
+    def compile_ahead(self) -> None:
+        """Starts on the gradient, and on what is usually wanted after it."""
+        self._gradient.compile_ahead(self.like)
+
+    def compile_products_ahead(self, count: int) -> None:
+        if self._products.is_new:
+            vectors = self.unflatten(np.zeros((count, self.size), self.dtype))
+            self._products.compile_ahead(self.like, vectors)
 
     @property
     def _wants_products(self) -> bool:
