@@ -25,6 +25,7 @@ SUITES = {
     ],
     "tables": ["tables"],
     "memory": ["memory"],
+    "whole_scripts": ["whole_scripts"],
     "first_calls": ["first_calls"],
     "latency": ["repeat_calls"],
     "answers": [
