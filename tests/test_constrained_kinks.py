@@ -35,11 +35,12 @@ def absolute(w, x, y):
 @pytest.mark.parametrize("name", PROGRAMMES)
 def test_an_absolute_loss_reaches_the_linear_programmes(name, float64):
     constraints, programme = PROGRAMMES[name]
-    least = linprog(np.r_[np.zeros(6), np.ones(240) / 120], **programme).fun
+    best = linprog(np.r_[np.zeros(6), np.ones(240) / 120], **programme)
     with jax.enable_x64(float64):
         result = minimize(absolute, np.ones(6), (X, Y), constraints=constraints)
     assert result.converged and result.steps < 100
-    assert float(result.loss) == pytest.approx(least, rel=1e-10 if float64 else 1e-5)
+    assert float(result.loss) == pytest.approx(best.fun, rel=1e-10 if float64 else 1e-5)
+    np.testing.assert_allclose(result.params, best.x[:6], atol=1e-4)
 
 
 def test_a_kink_that_is_a_maximum_along_a_curved_constraint_is_left(x64):

@@ -11,7 +11,7 @@ Both the method for kinked losses and their verdict use it.
 import math
 from typing import NamedTuple
 
-from jaxgd._backend import Array, Scalar, cond, finite, namespace, select
+from jaxgd._backend import Array, Scalar, cond, finite, fori_loop, namespace, select
 from jaxgd._objective.feasible_set import FeasibleSet
 from jaxgd._objective.landscape import Landscape
 from jaxgd._objective.restoration import nearest_feasible
@@ -19,6 +19,7 @@ from jaxgd._objective.restoration import nearest_feasible
 _DILATION = 3.0  # Shor advises two to four
 _SHORTER, _LONGER = 0.9, 1.5  # the stride, after a line of one move and on a long line
 _LONG_LINE = 2  # moves
+_NORMAL_REACH, _NORMAL_ROUNDS = 2**-5, 2  # sizes; the first round may land on another face
 _QUIET_LINES = 4  # one short line may be an accident
 _ROUNDING_UNITS = 4  # within so many of the lowest loss, the later point is the better
 
@@ -59,7 +60,7 @@ def sample(landscape: Landscape, aim: Array, size: Array) -> Sample:
         return found._replace(value=landscape.xp.where(within.is_met(there), found.value, math.inf))
     xp, x = landscape.xp, landscape.feasible(aim)
     if landscape.limits.prox is not None:
-        return _pushed_back(landscape, x, aim, size, (aim - x) * size)
+        return _pushed_back(landscape, x, aim, size, _normal(landscape, x, aim, size) * size)
     value, gradient = landscape.value_and_gradient(x)
     slope = xp.where(xp.isfinite(gradient), gradient, xp.nan)
     if not landscape.limits.is_box:
@@ -68,6 +69,18 @@ def sample(landscape: Landscape, aim: Array, size: Array) -> Sample:
     slope = slope + landscape.penalty_slope(x)
     push = xp.sign(aim - x) * abs(slope * size).max() / size
     return Sample(x, value, gradient, xp.where(aim == x, slope, push))
+
+
+def _normal(landscape: Landscape, x: Array, aim: Array, size: Array) -> Array:
+    """Of a projection's set. Close by, `aim - x` is mostly rounding, so it is taken further out."""
+    xp, normal, reach = landscape.xp, aim - x, _NORMAL_REACH * size.max()
+
+    def refined(_: Scalar, normal: Array) -> Array:
+        outside = x + reach * _unit(normal)
+        return outside - landscape.feasible(outside)
+
+    is_close = normal.any() & (xp.abs(normal).max() < reach)
+    return cond(is_close, lambda: fori_loop(0, _NORMAL_ROUNDS, refined, normal), lambda: normal)
 
 
 def _pushed_back(landscape: Landscape, x: Array, aim: Array, size: Array, normal: Array) -> Sample:
