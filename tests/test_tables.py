@@ -17,7 +17,6 @@ from scipy import sparse
 import jaxgd
 from jaxgd._api import execute
 from jaxgd._loop import steps
-from jaxgd._objective import row_gradient
 from jaxgd._objective.row_gradient import Part, merged
 from jaxgd._staging import gathering
 from tests.common import assert_same_run
@@ -255,13 +254,14 @@ def test_the_untuned_method_fits_rare_rows(problems):
     assert not np.delete(np.asarray(result.params), ids).any()
 
 
-merge = jax.jit(merged, static_argnums=1)
+merge = jax.jit(merged, static_argnums=(1, 2))
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @given(st.lists(st.integers(0, 40), min_size=24, max_size=24))
-def test_merging_sums_each_row_once(ids):
+def test_merging_sums_each_row_once(platform, ids):
     rows = np.arange(1.0, 25)
-    found, sums = map(np.asarray, merge([Part(np.int32(ids), rows)], 40))
+    found, sums = map(np.asarray, merge([Part(np.int32(ids), rows)], 40, platform))
     kept = found < 40
     expected = {i: rows[np.equal(ids, i)].sum() for i in set(ids) - {40}}
     assert sorted(zip(found[kept], sums[kept])) == sorted(expected.items())
@@ -315,13 +315,11 @@ def test_a_step_does_nothing_the_size_of_a_table(optimizer, problems):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("count", [40, 3000])  # a GPU compares few ids, and sorts many
-def test_repeated_ids_are_merged_as_numpy_adds_them(platform, count):
-    rng = np.random.default_rng(0)
-    length = count // 2
+def test_many_ids_are_merged_as_numpy_adds_them(platform):
+    rng, count, length = np.random.default_rng(0), 3000, 1500  # a GPU sorts so many
     ids, rows = rng.integers(length + 1, size=count), rng.normal(size=(count, 2))
-    part = row_gradient.Part(jnp.asarray(ids), jnp.asarray(rows))
-    found_ids, found = map(np.asarray, row_gradient.merged([part], length, platform))
+    part = Part(jnp.asarray(ids), jnp.asarray(rows))
+    found_ids, found = map(np.asarray, merge([part], length, platform))
     expected = np.zeros((length + 1, 2))
     np.add.at(expected, ids, rows)
     is_row = found_ids < length
