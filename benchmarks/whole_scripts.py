@@ -16,6 +16,7 @@ import numpy as np
 import jaxgd
 from benchmarks.timing import OURS
 
+FAR = 2.5  # a rival that is so many times slower is timed only once
 SCIPY = "SciPy L-BFGS-B, jitted gradient"
 # The work, the relative distance allowed between the answers, and the rivals.
 SCRIPTS = {
@@ -79,10 +80,13 @@ def run(script, way):
 def whole_scripts(scale):
     compileall.compile_dir(Path(jaxgd.__file__).parent, quiet=1)  # as installing it does
     for script, (work, rtol, rivals) in SCRIPTS.items():
-        ways = OURS, *rivals
-        rounds = [{way: run(script, way) for way in ways} for _ in range(3 if scale == 1 else 1)]
+        rounds = [{way: run(script, way) for way in (OURS, *rivals)}]
+        close = [
+            way for way, (seconds, _) in rounds[0].items() if seconds < FAR * rounds[0][OURS][0]
+        ]
+        rounds += [{way: run(script, way) for way in close} for _ in range(2 if scale == 1 else 0)]
         for way, name in rivals.items():
-            pairs = [(one[OURS][0], one[way][0]) for one in rounds]
+            pairs = [(one[OURS][0], one[way][0]) for one in rounds if way in one]
             distance = float(np.abs(rounds[0][way][1] / rounds[0][OURS][1] - 1).max())
             yield {
                 "work": work,
