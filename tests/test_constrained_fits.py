@@ -47,6 +47,16 @@ def test_classic_problems(x64, number):
     assert claimed and is_right(problem, point)
 
 
+@pytest.mark.parametrize("factor", [1, 3.3, 0.07])
+@pytest.mark.parametrize("start", [(1, 1, 1), (1.5, -3, 2), (5, 0.4, 0.1)])
+def test_a_constraint_that_touches_a_bound_makes_no_saddle(x64, factor, start):
+    """The loss is level along the constraint, so its curvature there is only rounding."""
+    constraints = Constraints(inequality=lambda x: x[:2] @ x[:2] - 1, lower=np.array([1, -9, -9]))
+    result = minimize(lambda x: factor * (x @ x), np.array(start, float), constraints=constraints)
+    assert result.converged
+    np.testing.assert_allclose(result.params, [1, 0, 0], atol=1e-5)
+
+
 def test_terms_that_vanish_on_the_way_are_no_minimum():
     point, claimed = constrained.jaxgd_solver(hs.PROBLEMS[6])(np.array([-1.2, 1]))
     assert claimed

@@ -95,9 +95,12 @@ class Lagrangian:
         return finite(self.hessian_products(vector[None])[0])
 
     def hessian_products(self, vectors: Array) -> Array:
-        x, moves = self.here.x, vectors * self.scale[None]
-        of_loss = self.within.landscape.hessian_times(x, moves, self.scale)
-        return self.scale[None] * (of_loss - self.within.hessian_times(x, self.multipliers, moves))
+        """Zero where they are within the rounding of the curvatures that cancel."""
+        landscape, x, moves = self.within.landscape, self.here.x, vectors * self.scale[None]
+        of_loss = landscape.hessian_times(x, moves, self.scale)
+        left = of_loss - self.within.hessian_times(x, self.multipliers, moves)
+        is_rounding = abs(left) < _ROUNDING_UNITS * landscape.eps * abs(of_loss)
+        return self.scale[None] * landscape.xp.where(is_rounding, 0, left)
 
 
 def _cone(polyhedron: Polyhedron, touching: Array) -> Polyhedron:

@@ -194,6 +194,11 @@ class Face:
         vectors = self.polyhedron.within_sums(self.free, vectors)
         return vectors - (vectors @ self.normals.T) @ self.normals
 
+    def aside(self, vectors: Array) -> Array:
+        """What `along` leaves. Subtracting that would lose the digits of a slight remainder."""
+        within = self.polyhedron.within_sums(self.free, vectors)
+        return (vectors - within) + (within @ self.normals.T) @ self.normals
+
     def across(self, changes: Array) -> Array:
         """The shortest move that changes the active rows by so much."""
         changes = namespace(changes).where(self.active, changes, 0)

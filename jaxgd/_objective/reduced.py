@@ -85,7 +85,6 @@ class ReducedLandscape(Landscape):
         """At the point given to the constructor."""
         units = self.lagrangian.scale[None]
         scaled = self.xp.atleast_2d(vectors) / units
-        along = self.face.along(scaled)
-        products = self.face.along(self.lagrangian.hessian_products(along))
-        products += self._stiffness * (scaled - along)
+        products = self.face.along(self.lagrangian.hessian_products(self.face.along(scaled)))
+        products += self._stiffness * self.face.aside(scaled)
         return (products / units).reshape(vectors.shape)
