@@ -1,6 +1,7 @@
 """Standard errors, against statsmodels, SciPy, NIST, closed forms and simulation."""
 
 import pickle
+from decimal import Decimal
 
 import jax
 import jax.numpy as jnp
@@ -583,14 +584,27 @@ def test_a_sweep_remembers_each_runs_data_set_weights_and_bounds():
     assert_allclose(alone.standard_errors, expected[6])
 
 
+def lanczos_spread_once_rounded(fit, near):
+    """The exact residual deviation for the data as float64 holds it, over the certified one."""
+    terms = [(Decimal(size), Decimal(rate)) for size, rate in near.reshape(3, 2).tolist()]
+    exact = [
+        float(sum(size * (-rate * Decimal(x)).exp() for size, rate in terms) - Decimal(y))
+        for x, y in zip(np.ravel(fit.x).tolist(), fit.y.tolist())
+    ]
+    least = np.linalg.lstsq(jax.jacfwd(fit.model)(near, fit.x), exact)[1][0]
+    return (least / 1.4307867721e-25) ** 0.5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*nist.MODELS, "Filip", "Longley", "Pontius", "Wampler5"])
 def test_nists_certified_deviations(name, reference):
     fit = nist.linear(name) if name in nist.LINEAR else nist.nonlinear(name)
     loss = jaxgd.least_squares(lambda b, x, y: fit.model(b, x) - y)
     found = fitted(loss, fit.starts[-1], (fit.x, fit.y))
-    # Lanczos1's residuals are 1e-13, of which float64 keeps three digits.
-    assert_allclose(
-        found.standard_errors, nist.deviations(name), 1e-3 if name == "Lanczos1" else 1e-6
-    )
+    ratios = found.standard_errors / nist.deviations(name)
+    if name == "Lanczos1":  # its residuals are 1e-13, of which float64 keeps three digits
+        assert_allclose(ratios, ratios[0], 1e-6)
+        assert_allclose(ratios, lanczos_spread_once_rounded(fit, found.estimates), 1e-3)
+    else:
+        assert_allclose(ratios, 1, 1e-6)
     assert_array_equal(found.notes, "")
