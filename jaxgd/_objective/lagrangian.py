@@ -97,10 +97,10 @@ class Lagrangian:
     def hessian_products(self, vectors: Array) -> Array:
         """Zero where they are within the rounding of the curvatures that cancel."""
         landscape, x, moves = self.within.landscape, self.here.x, vectors * self.scale[None]
-        of_loss = landscape.hessian_times(x, moves, self.scale)
+        xp, of_loss = landscape.xp, landscape.hessian_times(x, moves, self.scale)
         left = of_loss - self.within.hessian_times(x, self.multipliers, moves)
-        is_rounding = abs(left) < _ROUNDING_UNITS * landscape.eps * abs(of_loss)
-        return self.scale[None] * landscape.xp.where(is_rounding, 0, left)
+        is_rounding = xp.abs(left) < _ROUNDING_UNITS * landscape.eps * xp.abs(of_loss)
+        return self.scale[None] * xp.where(is_rounding, 0, left)
 
 
 def _cone(polyhedron: Polyhedron, touching: Array) -> Polyhedron:
