@@ -47,6 +47,7 @@ def test_nist_linear_regressions(x64, reference, name):
         assert result.converged and problem.is_solved(point)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Brown badly scaled", "Powell singular", "Wood", "Extended Rosenbrock (1,000)"]
 )
@@ -74,6 +75,7 @@ def test_badly_scaled_tables_in_float32(tutorial):
     assert_allclose(result.params, least_squares(x, y), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "features"), [(40_000, 30), (2000, 300)])
 def test_logistic_regression_on_raw_correlated_columns(rows, features):
     rng = np.random.default_rng(0)
@@ -115,6 +117,7 @@ def test_a_million_parameters():
     assert result.converged and np.abs(result.params - 3).max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -28,6 +28,7 @@ def test_each_expert_descends_as_numpy_does():
     assert_allclose([call() for call in calls], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "optimizer"),
     [(tables.factorisation, optax.sgd(1.0)), (tables.word_vectors, optax.adagrad(0.5, 1e-4))],

@@ -28,6 +28,7 @@ def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [OPTIONS, {"batch_size": 7}, {"learning_rate": 0.01}, {}])
 def test_a_larger_budget_extends_the_run(tmp_path, options):
     run = lambda epochs, **more: fit(
@@ -169,6 +170,7 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
         jaxgd.load(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", saved_runs.RUNS)
 @pytest.mark.parametrize("version", range(1, store.FORMAT + 1))
 def test_every_format_still_opens_and_continues(tmp_path, version, name):

@@ -73,6 +73,7 @@ def _callback(target):
     return lambda x: (x - read()) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

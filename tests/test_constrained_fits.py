@@ -63,6 +63,7 @@ def test_terms_that_vanish_on_the_way_are_no_minimum():
     assert_allclose(point, [1, 1], atol=1e-4)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_the_answer_does_not_depend_on_units(seed):
     rng, problem = np.random.default_rng(seed), hs.PROBLEMS[71]
@@ -128,6 +129,7 @@ def test_garch_from_an_infeasible_start(x64, growth):
     assert (np.diff(result.history.loss) > -1e-12).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("assets", [20, 400])
 @pytest.mark.parametrize(
     "constraints", [SIMPLEX, Constraints(lower=0, equality=lambda w: w.sum() - 1), AS_PROJECTION]
@@ -300,6 +302,7 @@ def mixture():
     return (x, y), on_simplex_by_nnls(x - y[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraints", [SIMPLEX, AS_PROJECTION])
 @pytest.mark.parametrize(
     "method",
@@ -318,6 +321,7 @@ def test_mini_batches_reach_a_face_of_the_simplex(constraints, method):
     assert_allclose(result.params, expected, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraints", "optimizer"),
     [
@@ -356,6 +360,7 @@ def test_a_sweep_over_starts(constraints):
     assert_allclose(runs.params, [[0.7864, 0.6177]] * 2, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_derivatives_through_the_active_constraints():
     def fitted(target, radius, cap):
         limits = Constraints(

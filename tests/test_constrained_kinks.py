@@ -31,6 +31,7 @@ def absolute(w, x, y):
     return abs(x @ w - y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("float64", [False, True])
 @pytest.mark.parametrize("name", PROGRAMMES)
 def test_an_absolute_loss_reaches_the_linear_programmes(name, float64):
@@ -43,6 +44,7 @@ def test_an_absolute_loss_reaches_the_linear_programmes(name, float64):
     np.testing.assert_allclose(result.params, best.x[:6], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_kink_that_is_a_maximum_along_a_curved_constraint_is_left(x64):
     result = minimize(lambda w: abs(w).max(), np.array([1.0, 0, 0]), constraints=SPHERE)
     assert result.converged

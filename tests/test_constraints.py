@@ -25,6 +25,7 @@ def test_frozen_leaves_are_untouched_even_by_weight_decay(frozen):
     assert not np.shares_memory(result.params["b"][0], params["b"][0]) and result.params["a"] > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [*METHODS, {"optimizer": optax.lbfgs()}])
 def test_convergence_at_a_bound(method):
     result = minimize(q, 0.0, constraints=Constraints(upper=1), **method)
@@ -71,6 +72,7 @@ def test_the_lasso_has_exact_zeros(constraints, method):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("project", "expected"),
     [

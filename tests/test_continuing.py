@@ -61,6 +61,7 @@ def test_other_computations_have_other_fingerprints():
     assert len(set(map(digest, functions))) == len(functions)
 
 
+@pytest.mark.slow
 def test_a_renamed_or_jitted_helper_continues(tmp_path):
     def predict(w, x):
         return x @ w
@@ -83,6 +84,7 @@ def test_another_constraint_is_refused(tmp_path):
         fit(epochs=2, checkpoint=tmp_path, constraints=within(60.0), **OPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [OPTIONS, {"batch_size": 10}, {}])
 def test_a_loaded_result_resumes(tmp_path, method):
     def loss(p, x, y, **state):

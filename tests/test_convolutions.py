@@ -25,6 +25,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_row", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_follows_the_gradient_that_jax_gives(name, by_row):

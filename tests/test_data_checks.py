@@ -180,6 +180,7 @@ def test_large_integers_are_fine_as_integers_in_a_loop():
     assert_allclose(minimize(loss, 0.0, (TIMES, np.arange(200) / 2)).params, 0.5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example])
 @pytest.mark.parametrize("first", [np.arange(200), np.arange(200.0)], ids=["integers", "floats"])
 def test_integer_timestamps_from_a_callback_are_refused(first, wrap):
@@ -196,6 +197,7 @@ def test_large_integers_from_a_callback_are_fine_as_integers():
     assert_same_run(run(TIMES), run(TIMES - EPOCH))
 
 
+@pytest.mark.slow
 def test_sparse_data_with_rows_of_other_lengths():
     short, long = np.where(np.arange(3) == 1, X, 0), HELD_X
     for first, second in ((short, long), (long, short)):

@@ -49,6 +49,7 @@ def curves(name, count):
     return loss, start, (np.broadcast_to(t, y.shape), y), hopeless
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["decay", "peak"])
 def test_curves_end_where_scipy_does_and_noise_ends_soon(x64, name):
     loss, start, data, hopeless = curves(name, 400)
@@ -63,6 +64,7 @@ def test_curves_end_where_scipy_does_and_noise_ends_soon(x64, name):
         assert_allclose(runs[at].history.loss[:4], alone.history.loss[:4], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_only_a_runaway_is_given_up_and_only_without_a_budget(x64):
     loss, start, (t, y), _ = curves("decay", 2)
     data = t, np.stack([y[0], 0.02 * t[0] ** 2])  # the best decay for a parabola is a line
@@ -72,6 +74,7 @@ def test_only_a_runaway_is_given_up_and_only_without_a_budget(x64):
     assert sweep(loss, start, datasets=data, max_steps=300).steps[1] == 300
 
 
+@pytest.mark.slow
 def test_the_last_few_runs_get_a_budget_from_the_others(x64):
     valley = lambda p, steep: steep[0] * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
     start, easy, hard = np.array([-1.2, 1.0]), [[1.0]], [[1e7]]
@@ -81,6 +84,7 @@ def test_the_last_few_runs_get_a_budget_from_the_others(x64):
     assert many.converged.all() and many.steps[1] > 256
 
 
+@pytest.mark.slow
 def test_lengths_share_one_problem_only_if_rows_are_independent(monkeypatch):
     made, prepare = [], families.prepare
     monkeypatch.setattr(families, "prepare", lambda *a, **k: made.append(1) or prepare(*a, **k))
@@ -91,6 +95,7 @@ def test_lengths_share_one_problem_only_if_rows_are_independent(monkeypatch):
     assert_allclose(summed.loss, [squared(solution(*d), *d).sum() for d in RAGGED[2:5]], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_very_unequal_lengths_are_not_padded_to_the_longest(monkeypatch):
     monkeypatch.setattr(families, "_PADDING_ROWS", 0)
     sets = [(X.reshape(-1, 2), Y.ravel()), *RAGGED[1:3] * 3]
@@ -114,6 +119,7 @@ def test_frames_are_matched_by_column_and_weights_go_with_their_data_sets():
     assert_allclose(runs.params, expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_each_fold_is_validated_on_its_own_rows():
     held_out = [(x[n - 1 :], y[n - 1 :]) for x, y, n in zip(X, Y, LENGTHS)]
     evaluate = jaxgd.per_example(lambda *a: (squared(*a), {"error": abs(residual(*a))}))
@@ -146,6 +152,7 @@ def test_a_bad_data_set_spoils_no_other_and_bounds_hold():
     assert_array_equal(runs[runs.converged].settings["dataset"], range(1, 6))
 
 
+@pytest.mark.slow
 def test_mini_batches_with_keys_in_the_state_equal_the_run_alone():
     noisy = optax.chain(optax.add_noise(0.1, 0.5, jax.random.key(0)), optax.sgd(0.05))
     options = {"optimizer": noisy, "batch_size": 8, "epochs": 3}
@@ -243,6 +250,7 @@ def test_the_bootstrap_example_agrees_with_scipy():
     assert_allclose(np.transpose(list(runs.params.values())), expected, rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_a_plain_vmap_of_many_fits_goes_in_groups_with_the_same_answers():
     ys = Y[0] + np.random.default_rng(1).normal(size=(37, 20))  # two groups and part of a third
     fits = jax.vmap(lambda y: minimize(squared, START, (X[0], y), stop=None, epochs=5).params)

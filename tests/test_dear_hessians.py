@@ -22,6 +22,7 @@ def in_reverse_only(function):
     return wrapped
 
 
+@pytest.mark.slow
 def test_a_gaussian_process_is_fitted_and_judged_without_its_hessian(compiles):
     loss, start = dear.gaussian_process(0, points=300)
     result = jaxgd.minimize(loss, start)
@@ -88,6 +89,7 @@ def test_a_stationary_point_is_not_taken_for_a_minimum(name):
     assert not result.converged
 
 
+@pytest.mark.slow
 def test_under_jit_and_with_a_bound():
     loss = in_reverse_only(lambda x: jnp.cosh(x - jnp.arange(4)).sum())
     fit = lambda start: jaxgd.minimize(loss, start, constraints=jaxgd.Constraints(upper=2.5))

@@ -34,6 +34,7 @@ def test_the_tutorial_run(x64, tutorial):
     assert (result.steps, len(result.history), result.status) == (1000, 1000, Status.BUDGET)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "size", "shuffle", "loss", "grad"),
     [
@@ -143,6 +144,7 @@ def test_resuming_under_a_changed_problem():
     assert fit(batch_size=25, learning_rate=0.01, epochs=2, resume=mid_epoch).steps == 7
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap(compiles):
     run = lambda rate, seed: fit(batch_size=7, learning_rate=rate, epochs=4, seed=seed)
     alone = run(0.05, 2)
@@ -162,6 +164,7 @@ def test_history_can_be_read_inside_jit():
     assert np.isnan(losses[3:]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [None, 3])
 def test_the_unrolled_loop_of_gpus_takes_the_same_steps(monkeypatch, size):
     options = {"batch_size": size, "optimizer": optax.adam(0.01), "max_steps": 43}
@@ -173,6 +176,7 @@ def test_the_unrolled_loop_of_gpus_takes_the_same_steps(monkeypatch, size):
     assert_allclose(unrolled.history.loss, rolled.history.loss, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_chunked_full_batch_gives_the_exact_gradient():
     x, y = (array.astype(np.float32) for array in regression(140_003, 128))
     result = jaxgd.minimize(row_squared, np.zeros(128), (x, y), learning_rate=1.0, epochs=1)

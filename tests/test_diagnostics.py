@@ -51,6 +51,7 @@ def test_the_suggested_rate_is_fast_and_stable(scale):
     assert np.isinf(test.losses[-1])
 
 
+@pytest.mark.slow
 def test_convexity():
     for convex in (squared, logistic, lambda w, x, y: x @ w):
         found = diagnostics.check_convexity(convex, START, DATA)

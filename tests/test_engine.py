@@ -42,6 +42,7 @@ def test_the_host_and_a_compiled_run_agree_on_nist(x64, reference, name):
             assert_allclose(on_host.params, compiled.params, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_lbfgs_agrees_on_the_host_and_compiled(x64, monkeypatch):
     run = lambda: minimize(rosenbrock, np.full(300, 0.5))
     on_host = run()

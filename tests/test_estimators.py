@@ -85,6 +85,7 @@ def test_penalties_and_weights_mean_what_they_do_in_scikit_learn():
     assert_allclose(model.predict_proba(x), expected.predict_proba(x), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -103,6 +104,7 @@ def test_other_modes(options):
     )
 
 
+@pytest.mark.slow
 def test_partial_fit_learns_from_all_its_calls():
     (x, y), model = regression(4000, noise=0.5), GDRegressor()
     for rows in np.split(np.arange(4000), 200):
@@ -126,6 +128,7 @@ def test_a_grid_search_on_unequal_folds_compiles_once(compiles):
     assert compiles.count("jit(advance)") <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_partial_fit_weighs_each_call_against_the_others(scale):
     model, x = GDRegressor(learning_rate=0.05), np.zeros((8, 1))
@@ -135,6 +138,7 @@ def test_partial_fit_weighs_each_call_against_the_others(scale):
     assert_allclose(model.intercept_, 0.1, atol=0.01)  # the weighted mean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
 def test_a_column_that_is_constant_up_to_rounding_gets_zero(kind, dtype):
@@ -162,6 +166,7 @@ def _survey():
     return x, signal, sm.add_constant(x, prepend=False), rng
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_the_regressors_table_is_that_of_statsmodels(dtype):
     x, y, design, rng = _survey()
@@ -180,6 +185,7 @@ def test_the_regressors_table_is_that_of_statsmodels(dtype):
         GDRegressor(l1=0.1).fit(x, y).uncertainty(x, y)
 
 
+@pytest.mark.slow
 def test_the_classifiers_table_is_that_of_statsmodels():
     x, signal, design, _ = _survey()
     y = np.where(signal > 0, "yes", "no")

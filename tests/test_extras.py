@@ -15,6 +15,7 @@ from tests.common import DATA, fit, least_squares, regression, squared
 X, Y = DATA
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [None, 1, 16])
 def test_aux_is_averaged_over_each_epochs_rows(size):
     loss = jaxgd.per_example(lambda w, x, y: (squared(w, x, y), {"y": y, "x": x, "up": y > 0}))
@@ -79,6 +80,7 @@ def test_weights_count_in_every_mode():
     assert_allclose(single.params, expected, atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [None, 32])
 def test_accumulation_equals_the_large_batch(x64, size):
     def loss(w, x, y):
@@ -137,6 +139,7 @@ def _nnx():
     return loss, params, Extras(state=rest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [_equinox, _linen, _nnx])
 def test_models_of_real_libraries_train(library):
     loss, params, extras = library()

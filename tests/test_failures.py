@@ -50,6 +50,7 @@ class Failing:
         return ((X[at : at + 10], Y[at : at + 10]) for at in range(0, 50, 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["data", "validation"])
 def test_a_run_whose_loader_is_gone_can_be_read_and_resumed(role):
     options = STEPS | {"shuffle": False}

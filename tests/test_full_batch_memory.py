@@ -45,6 +45,7 @@ print(min(copies(), copies()))  # XLA frees a program's memory from another thre
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("leaves", [1, 64])
 def test_peak_memory(leaves):

@@ -43,6 +43,7 @@ def test_differences_do_not_depend_on_units(wide):
     assert_allclose(result.params, [3e5, np.log(5) / 1e4], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_ode_fit_does_not_end_at_its_start(x64):
     diffrax = pytest.importorskip("diffrax")
     times = np.linspace(0, 2e4, 9)
@@ -83,6 +84,7 @@ def test_a_corner_of_the_bounds(coupling, is_minimum, sign):
     assert result.converged == is_minimum
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_bounds", [4, 300, 1500])
 def test_a_corner_of_the_bounds_among_many_parameters(on_bounds):
     """Over positive moves, 5ab only adds to a bowl, whereas a² + b² - 5ab falls where a = b."""
@@ -102,6 +104,7 @@ def test_a_corner_of_the_bounds_among_many_parameters(on_bounds):
     assert not run(5, -5, learning_rate=0.1, epochs=20).converged
 
 
+@pytest.mark.slow
 def test_a_compiled_verdict_confirms_a_corner_in_which_every_pair_is_coupled(monkeypatch):
     monkeypatch.setattr(plan, "does_algebra_on_host", lambda *_: False)
 
@@ -124,6 +127,7 @@ def test_a_zero_product_in_large_units_beside_a_large_loss():
     assert is_minimum or not claimed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, 300])
 @pytest.mark.parametrize("bounds", [None, Constraints(lower=0)])
 def test_a_zero_product_is_seen_in_any_units_beside_a_flat_minimum(size, bounds):
@@ -137,6 +141,7 @@ def test_a_zero_product_is_seen_in_any_units_beside_a_flat_minimum(size, bounds)
         assert not minimize(loss, start, np.array(units), **options).converged, units
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [None, Constraints(lower=0)])
 @pytest.mark.parametrize(
     "factors", [jnp.positive, jnp.square, lambda z: jnp.r_[jnp.tanh(z[:2]), z[2:]]]
@@ -154,6 +159,7 @@ def test_a_flat_point_that_falls_only_far_beyond_its_size():
     assert run(1.0).converged and not run(-1.0).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factors", [3, 4, 6])
 def test_a_product_of_zeros_is_left(factors):
     loss = lambda p: (jnp.prod(p) + 2) ** 2
@@ -162,6 +168,7 @@ def test_a_product_of_zeros_is_left(factors):
     assert result.loss < 1e-9 or result.status == Status.STALLED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [4, 70])
 def test_a_network_of_zeros_is_no_minimum(width):
     x, y = DATA
@@ -175,6 +182,7 @@ def test_a_network_of_zeros_is_no_minimum(width):
     assert not minimize(loss, start, (x, y), learning_rate=0.01, epochs=20).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "curvature"), [(200, -1e-3), (300, -1e-2), (300, -1e-3)])
 def test_one_faint_negative_curvature_among_hundreds(size, curvature):
     axes = np.linalg.qr(np.random.default_rng(1).normal(size=(size, size)))[0]
@@ -199,6 +207,7 @@ def test_a_peak_far_from_the_data_is_not_a_fit():
     assert result.status == Status.STALLED and "flat in params[" in result.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_time_constant_that_runs_away_is_named(wide):
     t = np.linspace(1, 20, 20)
@@ -253,6 +262,7 @@ def test_a_stable_run_is_not_divergence_whatever_its_first_loss():
     assert tiny_first.status == minimize(annealed, START, DATA, **options).status == Status.BUDGET
 
 
+@pytest.mark.slow
 def test_a_sweep_prefers_any_run_to_a_stalled_one():
     loss = lambda x: jnp.where(x > 0, (x - 3) ** 2 + 1, jnp.maximum(x + 1, 0))
     runs = jaxgd.sweep(loss, None, starts=[-4.0, 5.0])
@@ -260,6 +270,7 @@ def test_a_sweep_prefers_any_run_to_a_stalled_one():
     assert runs.best_index == 1
 
 
+@pytest.mark.slow
 def test_no_remedy_is_in_force_already_or_would_be_refused():
     misleading = lambda x: q(x) + 5 * (x - jax.lax.stop_gradient(x)).sum()
     assert "float64" in minimize(misleading, np.array([0.0, 1.0])).message

@@ -8,6 +8,7 @@ from jaxgd import Constraints, minimize
 from tests.common import regression, squared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("features", "method"), [(3, {}), (3, {"learning_rate": 0.3}), (520, {})])
 def test_derivatives_of_ridge_regression(x64, features, method):
     x, y = regression(40, features)
@@ -25,6 +26,7 @@ def test_derivatives_of_ridge_regression(x64, features, method):
         assert_allclose(found, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_bounds():
     def fitted(target, bound):
         return minimize(
@@ -37,6 +39,7 @@ def test_forward_mode_and_bounds():
     assert_allclose([by_target, by_bound], [[0, 1], [1, -0.5]], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_no_number_comes_from_a_run_that_did_not_converge():
     run = lambda a, epochs: minimize(lambda x: (x - a) ** 2, 0.0, learning_rate=0.1, epochs=epochs)
     assert np.isnan(jax.grad(lambda a: run(a, 3).params)(3.0))

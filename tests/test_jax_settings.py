@@ -37,6 +37,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_healthy_run_is_the_same(setting, call):
@@ -53,6 +54,7 @@ def test_a_healthy_run_is_the_same(setting, call):
     assert_allclose(losses, expected[2], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_healthy_sweep_is_the_same(setting):
     options = RATE | {"batch_size": 10, "validation": HELD_OUT}
@@ -61,6 +63,7 @@ def test_a_healthy_sweep_is_the_same(setting):
     assert_allclose(run.params, fit(seed=2, **options).params, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation", [None, HELD_OUT])
 def test_a_whole_result_leaves_jit_under_debug_infs_and_resumes(validation):
     options = {"batch_size": 10, "learning_rate": 0.05, "stop": stop.plateau(3)}

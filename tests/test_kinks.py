@@ -35,6 +35,7 @@ def svm(w, x, y, ridge=0.05):
     return kinked.hinge(w, x, y) + ridge * w @ w
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_float64", [False, True])
 def test_linear_programmes(is_float64):
     with jax.enable_x64(is_float64):
@@ -42,6 +43,7 @@ def test_linear_programmes(is_float64):
             assert assert_solved(fit).steps < 60
 
 
+@pytest.mark.slow
 def test_stackloss_engel_and_a_thousand_rows():
     pytest.importorskip("statsmodels")
     table = kinked.table(np.random.default_rng(2), 1000, 10, "unscaled")
@@ -49,6 +51,7 @@ def test_stackloss_engel_and_a_thousand_rows():
         assert assert_solved(fit).steps < 60
 
 
+@pytest.mark.slow
 @given(*[st.floats(-6, 6)] * 4)
 def test_any_units(of_loss, first, second, third):
     assert_solved(
@@ -75,6 +78,7 @@ def test_penalised_zeros_and_bounds_are_exact():
     assert list(boxed.params[:2]) == [1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "start", "answer"),
     [
@@ -120,6 +124,7 @@ def test_a_nonlinear_model_ignores_outliers():
     assert_allclose(result.params, [3, 0.7, 0.5], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "point"),
     [
@@ -146,6 +151,7 @@ def test_what_is_no_minimum_is_never_claimed(loss, point):
     assert minimize(loss, np.array(point, float), **held).status == Status.BUDGET
 
 
+@pytest.mark.slow
 def test_too_many_parameters_to_confirm_end_early_at_the_answer():
     fit = kinked.Fit("", kinked.absolute, *kinked.table(np.random.default_rng(0), 150, 70, "plain"))
     with pytest.warns(ConvergenceWarning, match="at a kink"):
@@ -213,6 +219,7 @@ def test_a_resumed_run_sees_new_data():
     assert_solved(kinked.Fit("", kinked.absolute, X, Y + 3 * X[:, 1]), resume=first)
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap():
     targets = np.stack([Y, Y[::-1], np.round(Y)])
 
@@ -227,6 +234,7 @@ def test_under_jit_and_vmap():
         assert kinked.Fit("", kinked.absolute, X, y, l1=0.05).error(found) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_fit_is_right_off_a_kink_and_nan_on_one():
     def shrunk(target):
         result = jaxgd.minimize(lambda x: (x - target) ** 2 / 2 + abs(x), 5.0)

@@ -79,6 +79,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", FORMS.values(), ids=FORMS)
 def test_every_form_is_half_the_mean_square_and_is_fitted_by_gauss_newton(loss):
     result, best = jaxgd.minimize(loss, START, (T, Y)), by_scipy()
@@ -90,6 +91,7 @@ def test_every_form_is_half_the_mean_square_and_is_fitted_by_gauss_newton(loss):
     assert np.mean(loss(best, T, Y)) == pytest.approx(expected, rel=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mark", [lambda loss: loss, jaxgd.per_example])
 @pytest.mark.parametrize("exp", [jnp.exp, exp_in_reverse, exp_forwards, exp_in_a_loop])
 def test_the_products_are_those_of_the_weighted_jacobian(exp, mark):
@@ -144,6 +146,7 @@ def test_complex_parameters():
     np.testing.assert_allclose(result.params, np.linalg.lstsq(x, y)[0], rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 16])
 @pytest.mark.parametrize("form", ["for a batch", "per_example inside"])
 def test_mini_batches_step_as_on_the_scalar_loss(form, batch_size):
@@ -220,6 +223,7 @@ def test_bounds_without_a_matrix():
     np.testing.assert_allclose(np.where(w > 0, slope, np.minimum(slope, 0)), 0, atol=1e-6 * w.max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 1100], ids=["dense", "truncated"])
 def test_resuming_and_checkpoints_change_nothing(size, tmp_path):
     loss, start = jaxgd.least_squares(many_residuals), np.linspace(-3, 5, size)
@@ -238,6 +242,7 @@ def test_another_of_the_own_methods_may_take_over(tmp_path):
         np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_under_vmap_and_grad():
     rate = lambda y: jaxgd.minimize(FORMS["for a batch"], START, (T, y)).params[1]
     rates, slopes = jax.vmap(jax.value_and_grad(rate))(np.stack([Y, 2 * Y]))
@@ -246,6 +251,7 @@ def test_under_vmap_and_grad():
     np.testing.assert_allclose(slopes[0] @ move, (rate(Y + move) - rate(Y - move)) / 2, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_without_a_matrix_under_jit():
     fit = lambda start: jaxgd.minimize(jaxgd.least_squares(many_residuals), start)
     result = jax.jit(fit)(np.linspace(-1, 2, 1100))
@@ -318,6 +324,7 @@ def test_the_functions_of_more_garbow_and_hillstrom(name):
     assert result.converged and problem.is_solved(result.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, has_run_away",
     [
@@ -344,6 +351,7 @@ def test_a_peak_that_narrows_for_ever_between_two_rows_is_not_confirmed():
     assert result.loss == pytest.approx(0.12 / 16, rel=1e-4)  # the other six rows' share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_double", [False, True])
 @pytest.mark.parametrize(
     "size", [lambda a, b: a * b, lambda a, b: a * jnp.exp(b), lambda a, b: a**2 + b**2]

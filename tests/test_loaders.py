@@ -79,6 +79,7 @@ def test_pauses_and_saves_do_not_change_a_run_on_uneven_batches(tmp_path, monkey
     assert_same_run(run(max_steps=21, checkpoint=tmp_path), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 8, "loader"])
 @pytest.mark.parametrize("options", [{"learning_rate": 0.01}, {}])
 def test_a_validation_loader_keeps_its_batches(batch_size, options):
@@ -181,6 +182,7 @@ def test_a_loader_can_end_its_workers_while_a_checkpoint_holds_signals_back(tmp_
     assert set(codes) == {-signal.SIGTERM}
 
 
+@pytest.mark.slow
 def test_sparse_batches_whose_longest_rows_differ():
     dense = np.random.default_rng(0).normal(size=(80, 50)) * np.tri(80, 50)
     batches = lambda x: [(x[at : at + 2], Y[at : at + 2]) for at in range(0, 80, 2)]
@@ -201,6 +203,7 @@ def test_a_loader_of_one_batch_is_a_full_batch(options):
     assert_allclose(result.params, least_squares(*DATA), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_keys_state_and_aux_equal_those_of_the_same_batches_in_memory():
     def loss(w, x, y, key, state):
         noise = jax.random.normal(key)

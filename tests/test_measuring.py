@@ -29,6 +29,7 @@ def _several_groups(monkeypatch):
     monkeypatch.setattr(plan, "MB", 2**11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vectorized", [True, False])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_batch_loss_never_sees_more_than_a_batch(on_disk, vectorized, monkeypatch, tmp_path):
@@ -54,6 +55,7 @@ def test_evaluate_is_batched_too():
     assert_allclose(result.loss, by_hand(result.params, X, Y), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_drop_last_spares_a_scalar_loss_the_short_batch():
     fixed_size = lambda w, x, y: centred(w, x.reshape(16, 3), y)
     result = fit(fixed_size, (X, Y), drop_last=True, **STEPS)

@@ -41,6 +41,7 @@ def uneven_batches(_):
     return iter(zip(np.split(HELD_X, [3, 12, 21]), np.split(HELD_Y, [3, 12, 21])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "source", "extras", "options"),
     [
@@ -162,6 +163,7 @@ def test_names_stay_text(tmp_path, capsys):
             assert_allclose(frame[f"validation.{name}"], at, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_sweep_follows_the_watched_metric():
     """The least rate has the worst loss, and the smallest parameters."""
     sized = lambda w, x, y: (squared(w, x, y), {"size": w @ w})

@@ -53,6 +53,7 @@ def test_a_numpy_loop_validates_and_returns_the_same_average():
     assert_allclose(result.loss, squared(result.params, x, y).mean(), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -76,6 +77,7 @@ def test_a_short_run_is_not_dragged_towards_its_start():
     assert abs(result.params - 3) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraints", "expected"),
     [
@@ -150,6 +152,7 @@ def test_callbacks_see_the_optimizer_and_restart_the_average():
     assert_allclose(result.params, averaged([102, 104, 106, 108], 0.7), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_jit_vmap_and_sweep():
     run = lambda decay: fit(squared, extras=Extras(ema=decay), **RATE).params
     both = jax.jit(jax.vmap(run))(jnp.array([0.3, 0.7]))
@@ -172,6 +175,7 @@ def on_table(decay, steps, **options):
     return minimize(pairs, TABLE, PAIRS, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer", [optax.sgd(0.02), jaxgd.lazy(optax.adam(0.05)), None], ids=["sgd", "lazy", "own"]
 )
@@ -190,6 +194,7 @@ def test_a_table_goes_by_rows_and_its_average_is_exact(optimizer):
     assert_allclose(changed.params, averaged(points, [0.7] * 25 + [0.3] * 15), atol=2e-6)
 
 
+@pytest.mark.slow
 def test_a_table_may_go_on_densely():
     points = []
     record = [Callback(lambda run: points.append(run.params), steps=1)]

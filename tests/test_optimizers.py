@@ -32,6 +32,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_steps_as_in_a_loop_of_its_own(x64, name):
     optimizer, keywords = OPTIMIZERS[name]
@@ -126,6 +127,7 @@ def test_a_monitor_measures_each_step():
     assert_allclose(seen, [0.6, 0.48], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_needs_the_value_and_the_function():
     optimizer = optax.chain(contrib.sophia(0.1), contrib.reduce_on_plateau())
     w, state = jnp.zeros(3), optimizer.init(jnp.zeros(3))

@@ -74,6 +74,7 @@ def test_importing_needs_no_experimental_module():
         assert not re.search(r"^(from|import) .*experimental", path.read_text(), re.M), path
 
 
+@pytest.mark.slow
 def test_no_extra_is_imported_and_a_missing_one_is_named():
     code = """
 import sys, jaxgd

@@ -120,6 +120,7 @@ def test_pinning_leaves_the_inverse_of_the_free_block_and_freeing_adds_a_diagona
     assert_allclose(written(freed), wanted + np.diag(~free * scale**2), atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [dear.gaussian_process, dear.negative_binomial])
 def test_a_small_fit_reaches_rounding_in_no_more_gradients_than_scipy(x64, make):
     loss, start = make(5)
@@ -172,6 +173,7 @@ def test_bfgs_goes_on_exactly_after_a_budget_a_rule_or_a_save(x64, tmp_path):
         assert_array_equal(run(90 - step, resume=stopped).params, whole.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraints", [None, Constraints(upper=0.9)])
 def test_bfgs_takes_the_same_steps_on_the_host_and_under_vmap(x64, constraints):
     run = lambda start: (
@@ -185,6 +187,7 @@ def test_bfgs_takes_the_same_steps_on_the_host_and_under_vmap(x64, constraints):
     assert_allclose(together, [run(start) for start in starts], rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_an_untuned_physics_informed_network_beats_scipy_thirtyfold(x64):
     network = pinns.TUNED["Poisson, one dimension"]
     loss, start = network.make_loss(), network.start()
@@ -194,6 +197,7 @@ def test_an_untuned_physics_informed_network_beats_scipy_thirtyfold(x64):
     assert 30 * network.error(ours) < network.error(peer.x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Zakharov", "variably dimensioned", "ARWHEAD", "TORSION"])
 def test_lbfgs_takes_at_most_twice_scipys_evaluations(x64, name):
     row = against_scipy(large.TUNED[name], most=200)

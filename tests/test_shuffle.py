@@ -18,6 +18,7 @@ def permutations(rows, count, positions):
     return np.asarray(jax.jit(jax.vmap(one))(jnp.arange(count)))
 
 
+@pytest.mark.slow
 @given(st.integers(1, 300) | st.integers(1, 100_000), st.integers(0, 2**32 - 1))
 @example(129, 0)
 @example(4096, 0)

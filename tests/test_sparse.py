@@ -52,6 +52,7 @@ def normal(*shape):
     return np.random.default_rng(1).normal(size=shape).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pieces", "entries"])
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("chosen", [[5, 0, 399, 399, 7, 0], [0, 0], list(range(400))])
@@ -100,6 +101,7 @@ TRANSFORMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMED)
 @pytest.mark.parametrize("shape", [(WIDTH,), (WIDTH, 2)])
 def test_transformations_equal_those_of_a_dense_product(name, shape):
@@ -115,6 +117,7 @@ def test_adding_to_many_tables_each_with_its_own_rows():
     close(jax.vmap(add)(tables, rows_of(CSR, chosen), factors), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [bool, np.int64, np.float64])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32, jnp.complex64])
 def test_types_follow_the_dense_product(stored, dtype):
@@ -141,6 +144,7 @@ def test_the_attributes_are_those_of_padded_rows():
         x @ np.ones(WIDTH + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "options"),
     [
@@ -167,6 +171,7 @@ def test_the_default_method_reaches_the_closed_form():
     assert_allclose(result.params, expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_equals_the_dense_one():
     options = STEPS | {"learning_rate": [0.05, 0.1], "seed": [0, 1], "stop": None}
     swept = lambda x: jaxgd.sweep(per_example(squared), START, (x, Y), **options).params
@@ -264,6 +269,7 @@ def test_a_checkpoint_made_with_padded_rows_is_recognised(tmp_path, monkeypatch)
     close(saved_run(tmp_path, 3).params, saved_run(None, 3, callbacks=swap).params)
 
 
+@pytest.mark.slow
 def test_a_long_row_in_a_loader_pads_only_its_own_batch():
     lengths = set()
 
@@ -279,6 +285,7 @@ def test_a_long_row_in_a_loader_pads_only_its_own_batch():
     assert max(length for rows, length in lengths if rows == 20) < WIDTH / 2
 
 
+@pytest.mark.slow
 def test_an_estimator_equals_the_dense_one():
     estimators = pytest.importorskip("jaxgd.estimators")
     fit = lambda x: estimators.GDRegressor(l2=0.1).fit(x.astype(float), Y).coef_

@@ -174,6 +174,7 @@ def test_a_rule_that_changes_in_place_is_seen(rule):
     assert program(loss) != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_rule_is_part_of_the_key_wherever_it_is(setting):
     assert_the_key_follows(lambda box: setting(jvp_rule(box)))
@@ -186,6 +187,7 @@ def test_a_changed_array_changes_the_key_or_the_arguments(setting):
     assert old.program != new.program or not all(map(np.array_equal, leaves(old), leaves(new)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_callback_is_part_of_the_key_wherever_it_is(setting):
     def make(callback):
@@ -196,6 +198,7 @@ def test_a_callback_is_part_of_the_key_wherever_it_is(setting):
     assert key(three) == key(three) != key(five)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -217,6 +220,7 @@ def fit_under_vmap(f):
     return jax.vmap(lambda x: jaxgd.minimize(f, x, learning_rate=0.1, epochs=1).params)(np.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [jvp_rule, vjp_rule])
 @pytest.mark.parametrize(
     "run",
@@ -239,6 +243,7 @@ def test_a_rule_needs_no_second_compile_in_any_role(compiles, run, rule):
     assert not compiles
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_fit_follows_a_rule_on_its_data():
     def slope(box):
         loss = lambda w, y: jnp.sum((w - jvp_rule(box)(y)) ** 2)

@@ -158,6 +158,7 @@ def test_a_loader_equals_the_same_batches_in_memory(on_disk):
     assert (endless.steps, endless.converged) == (99, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [100, 313, 400])  # the loader has 313 batches
 def test_a_loader_goes_on_where_max_steps_left_it(first, tmp_path):
     run = lambda steps, **more: fit(squared, Batches(), learning_rate=0.01, max_steps=steps, **more)
@@ -270,6 +271,7 @@ def test_a_loader_that_runs_dry_or_fails_is_an_error():
         fit(squared, Batches(fail_on_pass=3), learning_rate=0.01, epochs=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [STEPS, {}])
 def test_a_sparse_matrix_equals_the_dense_one(options):
     dense = X * (np.abs(X) > 0.7)

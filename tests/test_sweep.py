@@ -15,6 +15,7 @@ def assert_close_run(run, alone):
     assert_allclose(run.history.loss, alone.history.loss, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "group"), [(None, None), (7, None), (7, 3)])
 def test_each_run_equals_the_run_alone(x64, size, group):
     rates, options = [0.001, 0.1, 0.4, 50.0], {"batch_size": size, "epochs": 300}
@@ -25,6 +26,7 @@ def test_each_run_equals_the_run_alone(x64, size, group):
     assert runs.best.loss == runs.loss[:3].min()
 
 
+@pytest.mark.slow
 def test_settings_and_seeds_form_a_grid(x64):
     options = {"batch_size": 7, "epochs": 3}
     runs = sweep(

@@ -88,6 +88,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_rows_are_used_only_where_the_dense_result_is_kept(name, problems):
     optimizer, by_rows = OPTIMIZERS[name]
@@ -112,6 +113,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example], ids=["batch", "row"])
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_each_kind_of_lookup_keeps_the_dense_result_with_ids_out_of_range(name, wrap, problems):
@@ -124,6 +126,7 @@ def test_each_kind_of_lookup_keeps_the_dense_result_with_ids_out_of_range(name, 
     assert (problems[0].method.tables == (1,)) == by_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda loss: loss, jaxgd.per_example], ids=["batch", "row"])
 def test_a_table_that_is_prefetched_keeps_the_dense_result(wrap, monkeypatch):
     monkeypatch.setattr(gathering, "_PREFETCH_PAYS", True)
@@ -134,6 +137,7 @@ def test_a_table_that_is_prefetched_keeps_the_dense_result(wrap, monkeypatch):
     assert_close((result.params, result.loss), (expected, pairs(expected, *DATA).mean()))
 
 
+@pytest.mark.slow
 def test_flax_and_equinox_embeddings_go_by_rows(problems):
     embed = nn.Embed(ROWS, WIDTH)
     models = [
@@ -166,6 +170,7 @@ def lazy_adamw_in_numpy(rate, decay, width):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [ROWS, 50])
 def test_lazy_follows_its_rule_on_large_and_small_tables(rows, problems):
     start, data = START | {"table": START["table"][:rows]}, (IDS % rows, DATA[1])
@@ -176,6 +181,7 @@ def test_lazy_follows_its_rule_on_large_and_small_tables(rows, problems):
     assert bool(problems[0].method.tables) == (rows == ROWS)
 
 
+@pytest.mark.slow
 def test_lazy_composes_and_leaves_other_leaves_to_the_optimizer(problems):
     start = START | {"unused": np.ones((3, 2))}
     inner = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1, 0.9))
@@ -193,6 +199,7 @@ def test_lazy_refuses_a_factory():
         jaxgd.lazy(optax.adam)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lower", [-0.2, np.linspace(-0.3, 0, ROWS)[:, None], np.zeros(WIDTH)])
 def test_bounds_hold_by_rows(lower, problems):
     constraints = jaxgd.Constraints(lower={"table": lower}, frozen=["head"])
@@ -209,6 +216,7 @@ def test_a_penalty_reaches_every_row():
     assert_close(result.params["table"][10], np.sign(before) * np.maximum(abs(before) - 0.1, 0))
 
 
+@pytest.mark.slow
 def test_positive_tables_loaders_weights_jit_and_sweeps_go_by_rows(problems):
     fit = lambda *args, **options: jaxgd.minimize(*args, learning_rate=0.1, **options).params
     expected = dense(pairs, SGD)[0]
@@ -235,6 +243,7 @@ def test_positive_tables_loaders_weights_jit_and_sweeps_go_by_rows(problems):
     assert_close(runs[1].params, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, jaxgd.lazy(optax.adam(0.01))], ids=["untuned", "lazy"])
 def test_a_run_by_rows_resumes_and_is_saved(optimizer, tmp_path, problems):
     options = {"optimizer": optimizer, "batch_size": SIZE, "validation": jaxgd.Validation(DATA)}
@@ -268,6 +277,7 @@ def test_merging_sums_each_row_once(platform, ids):
     assert not sums[~kept].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer, columns, wrap",
     [
@@ -303,6 +313,7 @@ def test_ragged_rows_keep_the_dense_result_in_usual_and_in_long_batches(
     assert problems[0].method.tables == (1,) and problems[0].rows.leaves[0].ndim == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [SGD, jaxgd.lazy(optax.adam(0.1)), None])
 def test_a_step_does_nothing_the_size_of_a_table(optimizer, problems):
     start = START | {"other": START["table"]}

@@ -77,6 +77,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("loss", "model", "y"),
@@ -164,6 +165,7 @@ def test_rows_that_depend_on_earlier_ones_have_their_true_scores(monkeypatch):
         assert_same_table(fitted(loss, np.zeros(2), Y, clusters=GROUPS), clustered)
 
 
+@pytest.mark.slow
 def test_the_sandwich_of_a_curve_is_the_same_in_every_mode_of_differentiation():
     @jax.custom_vjp
     def exp(x):
@@ -195,6 +197,7 @@ class Batches:
         return ((X[at : at + 64], Y[at : at + 64]) for at in range(0, 200, 64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [row_squared, squared])
 def test_every_form_of_data_gives_the_same_errors(loss, monkeypatch):
     monkeypatch.setattr(scores, "_CHUNK_ELEMENTS", 500)
@@ -270,6 +273,7 @@ def test_a_simplex_has_the_multinomials_covariance():
     assert found.of(lambda p: p[1].sum()).standard_errors < 1e-12
 
 
+@pytest.mark.slow
 def test_a_linear_equality_and_an_active_inequality_match_restricted_least_squares():
     limits = Constraints(equality=lambda w: w[0] - 1, inequality=lambda w: [-w[1] - w[2], w[1] + 9])
     fit = lambda y: jaxgd.minimize(linear, ZEROS, (X, y), constraints=limits)
@@ -319,6 +323,7 @@ def test_collinear_dummies_are_named_while_the_others_keep_their_errors(loss, y,
     assert_allclose(contrast.standard_errors, expected.bse[2], 1e-4)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([np.float32, np.float64]))
 def test_only_the_product_of_two_factors_is_identified(seed, dtype):
     loss = lambda p, x, y: (p[0] * p[1] * x[:, 1] + p[2] - y) ** 2
@@ -385,6 +390,7 @@ def test_the_table_prints_escapes_its_names_and_pickles():
         found.interval(95)
 
 
+@pytest.mark.slow
 def test_a_point_that_is_not_a_minimum_is_refused_whatever_its_status():
     converged = jaxgd.minimize(squared, ZEROS, (X, Y))
     with pytest.raises(ValueError, match=r"standard errors from one\. Give the loss and the data"):
@@ -463,6 +469,7 @@ def test_what_has_no_standard_errors_is_refused_with_its_remedy():
         jax.jit(lambda result: uncertainty(squared, result, (X, Y)))(plain)
 
 
+@pytest.mark.slow
 def test_a_result_remembers_its_terms_through_jit_and_pickle_but_holds_no_data():
     loss = lambda w, x, y, columns, how: squared(w, x[:, :columns], how["sign"] * y)
     extras, limits = Extras(args=(3, {"sign": -1.0}), weights=WEIGHTS), Constraints(upper=0.0)
@@ -518,6 +525,7 @@ def test_intervals_cover_the_truth_as_often_as_they_claim():
     assert_allclose(((lower < truth) & (truth < upper)).mean(0), 0.9, atol=0.02)
 
 
+@pytest.mark.slow
 def test_many_runs_match_each_alone_and_those_that_fail_are_marked():
     y = np.stack([Y, -Y, Y * np.nan, Y[::-1]])
     weights, lower = np.stack([WEIGHTS, WEIGHTS[::-1]] * 2), np.array([-9, -9, -9, 0.0])
@@ -545,6 +553,7 @@ def test_many_runs_match_each_alone_and_those_that_fail_are_marked():
         uncertainty(squared, results, (X, 3 * Y))
 
 
+@pytest.mark.slow
 def test_runs_that_share_their_data():
     results = jaxgd.sweep(squared, ZEROS, (X, Y), **DESCENT | {"learning_rate": [1e-4, 0.5]})
     found = uncertainty(squared, results, (X, Y))
@@ -555,6 +564,7 @@ def test_runs_that_share_their_data():
     assert_same_table(uncertainty(squared, results[1], (X, Y)), robust())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "lengths"), [(linear, [31, 200, 31]), (jaxgd.per_example(linear), [20, 31, 200, 150])]
 )
@@ -572,6 +582,7 @@ def test_data_sets_of_any_lengths(loss, lengths):
         uncertainty(loss, results, datasets=datasets)
 
 
+@pytest.mark.slow
 def test_a_sweep_remembers_each_runs_data_set_weights_and_bounds():
     datasets, weights = (X.reshape(4, 50, 3), Y.reshape(4, 50)), WEIGHTS.reshape(4, 50)
     options = {"extras": Extras(weights=weights), "constraints": Constraints(lower=0)}

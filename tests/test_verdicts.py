@@ -75,6 +75,7 @@ def test_mini_batches_converge_only_at_the_minimum_of_all_the_data():
     assert fit(batch_size=10, learning_rate=0.1, epochs=2000, shuffle=False).status == Status.BUDGET
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [None, 32])
 def test_divergence_ends_early_and_names_a_rate_that_works(size):
     x = np.arange(1000)
@@ -136,6 +137,7 @@ def test_an_offset_that_hides_the_whole_loss_in_float32():
         assert result.converged and abs(result.params - 3) < 1e-3
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize(
     "loss", [logistic, lambda w, x, y: jnp.log(1 + jnp.exp((1 - 2 * y) * (x @ w)))]
@@ -189,6 +191,7 @@ def test_a_local_minimum_is_a_minimum():
     assert result.converged and 0.9 < result.params < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_loss_that_ignores_scale(turned):
     rng = np.random.default_rng(0)
