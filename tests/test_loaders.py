@@ -155,9 +155,9 @@ def test_a_loader_runs_between_programs_on_the_callers_thread():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_torch_loader_with_workers(persistent):
     torch = pytest.importorskip("torch")
-    loader = torch.utils.data.DataLoader(
-        torch.arange(60), 5, shuffle=True, num_workers=2, persistent_workers=persistent
-    )
+    # Forking is the way to start workers that is at risk beside JAX's threads.
+    workers = {"persistent_workers": persistent, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(torch.arange(60), 5, True, num_workers=2, **workers)
     look = [Callback(lambda run: run.loss, steps=7), lambda run: next(iter(loader))]
     count = lambda visits, rows: -visits[rows].sum()
     result = minimize(count, np.zeros(60), loader, learning_rate=1, epochs=2, callbacks=look)
