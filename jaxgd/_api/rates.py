@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._options import by_epoch
-from jaxgd._trees import (
-    is_traced,
-)
+from jaxgd._trees import is_traced
 
 
 def checked_rate(rate: Any, steps_per_epoch: int) -> Any:

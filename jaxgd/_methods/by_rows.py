@@ -26,6 +26,8 @@ class Selection:
     ids: dict[int, jax.Array]
 
     def take(self, leaves: Leaves, owners: Owners = ()) -> Leaves:
+        """Without `owners`, the leaves are in the parameters' order."""
+
         def take(leaf: jax.Array, ids: jax.Array) -> jax.Array:
             rows = rows_at(leaf, jnp.minimum(ids, len(leaf) - 1))
             return jax.lax.optimization_barrier(rows)  # or XLA may copy the table to write to it
