@@ -28,6 +28,7 @@ nav:
       - api.md
       - combinations.md
       - performance.md
+      - benchmarks.md
       - checkpoint-format.md
       - architecture.md
       - contributing.md

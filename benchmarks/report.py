@@ -1,4 +1,4 @@
-"""Tables and the chart. `python -m benchmarks.report` refreshes those in docs/performance.md."""
+"""Tables and the chart. `python -m benchmarks.report` refreshes docs/benchmarks.md."""
 
 import json
 import re
@@ -31,26 +31,22 @@ def markdown(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def chart(suites):
+def chart(rows):
+    """Each whole script against its best rival."""
     from matplotlib import pyplot
 
-    names = ("mini_batches", "full_batches", "networks")
-    rows = [
-        row
-        for name in names
-        for row in suites[name]
-        if "ratio" in row and row["target"] and "squared" not in row["work"]
-    ][::-1]
-    figure, ax = pyplot.subplots(figsize=(9, 0.27 * len(rows) + 1), layout="constrained")
-    bars = ax.barh(
-        [f"{row['work']}: {row['rival']}" for row in rows], [row["ratio"] for row in rows], 0.6
+    slowest_first = sorted(rows, key=lambda row: -row["ratio"])
+    best = sorted(
+        {row["work"]: row for row in slowest_first}.values(), key=lambda row: row["ratio"]
     )
-    ax.bar_label(bars, fmt="%.1f", padding=18, fontsize=8)
-    ax.plot([row["target"] for row in rows], range(len(rows)), "k|", label="target")
-    ax.set(xlabel="rival's time ÷ jaxgd's, repeat call", ylim=(-1, len(rows)))
-    ax.margins(x=0.14)
+    figure, ax = pyplot.subplots(figsize=(8, 0.45 * len(best) + 0.8), layout="constrained")
+    labels = [f"{row['work']}\nagainst {row['rival']}" for row in best]
+    bars = ax.barh(labels, [row["ratio"] for row in best], 0.6)
+    ax.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.set(xlabel="best rival's time ÷ jaxgd's, whole script")
+    ax.margins(x=0.1)
     ax.tick_params(labelsize=8)
-    ax.legend(loc="lower right")
     figure.savefig(DOCS / "figures" / "speed.png", dpi=110)
 
 
@@ -59,18 +55,19 @@ def main():
         path.stem: json.loads(path.read_text())["suites"]
         for path in (HERE / "results").glob("*.json")
     }
-    page = DOCS / "performance.md"
+    page = DOCS / "benchmarks.md"
 
     def table(match):
         rows = [row for suite in match[3].split() for row in results[match[2]][suite]]
         # First calls here depend on what earlier rows compiled; `first_calls` measures them.
         rows = [{name: row[name] for name in row if " first " not in name} for row in rows]
-        return f"{match[1]}\n\n{markdown(rows)}\n\n<!-- end -->"
+        machine = match[2].removeprefix("cpu_").upper()
+        return f"{match[1]}\n\nMachine {machine}:\n\n{markdown(rows)}\n\n<!-- end -->"
 
     page.write_text(
         re.sub(r"(<!-- (\S+) ([\w ]+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S)
     )
-    chart(results["cpu"])
+    chart(results["cpu_a"]["whole_scripts"])
 
 
 if __name__ == "__main__":
