@@ -43,7 +43,7 @@ def chart(rows):
     labels = [f"{row['work']}\nagainst {row['rival']}" for row in best]
     bars = ax.barh(labels, [row["ratio"] for row in best], 0.6)
     ax.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-    ax.axvline(1, color="black", linewidth=0.8)
+    ax.axvline(1, color="lightgrey", zorder=0)
     ax.set(xlabel="best rival's time ÷ jaxgd's, whole script")
     ax.margins(x=0.1)
     ax.tick_params(labelsize=8)
