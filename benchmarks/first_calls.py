@@ -21,6 +21,7 @@ import scipy.optimize
 
 import jaxgd
 from benchmarks import rivals
+from benchmarks.rivals import L_BFGS_B
 from benchmarks.speed import linear_task, network_task, ours, rosenbrock
 from benchmarks.timing import timed
 
@@ -94,11 +95,8 @@ def _in_logarithms(make):
 
 def against_l_bfgs_b(make):
     loss, start, data = make()
-    both, on_device = jax.jit(jax.value_and_grad(loss)), jax.device_put(data)
-    return (
-        lambda: converged_loss(jaxgd.minimize(loss, start, data)),
-        lambda: scipy.optimize.minimize(both, start, on_device, "L-BFGS-B", jac=True).fun,
-    )
+    rival = rivals.l_bfgs_b(loss, start, jax.device_put(data))
+    return lambda: converged_loss(jaxgd.minimize(loss, start, data)), rival
 
 
 def _in_float64(calls, make):
@@ -195,7 +193,7 @@ class Job(NamedTuple):
 
 BFGS, SCAN, STEP = "Optimistix BFGS", "one jit of nested scans", "a jitted optax step"
 NEWTON = "scikit-learn newton-cholesky"
-L_BFGS_B, DEAR_TARGET = "SciPy L-BFGS-B, jitted gradient", 0.67
+DEAR_TARGET = 0.67
 DEAR = {
     "Gaussian process, 10 parameters, 520 points": partial(gaussian_process, 520),
     "4 log rates through diffrax": partial(_in_logarithms, _predator_and_prey),

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.optimize
 
 import jaxgd
 from benchmarks import by_hand, first_calls, rivals, tables
@@ -103,7 +102,7 @@ def gpu_fits(scale):
 
 
 def _against_l_bfgs_b(work, loss, start, data):
-    both, data = jax.jit(jax.value_and_grad(lambda *args: loss(*args).mean())), jax.device_put(data)
-    rival = lambda: scipy.optimize.minimize(both, start, data, "L-BFGS-B", jac=True).fun
+    data = jax.device_put(data)
+    rival = rivals.l_bfgs_b(lambda *args: loss(*args).mean(), start, data)
     fit = lambda: first_calls.converged_loss(jaxgd.minimize(loss, start, data))
-    return race(work, fit, {first_calls.L_BFGS_B: rival}, rounds=3, rtol=1e-5)
+    return race(work, fit, {rivals.L_BFGS_B: rival}, rounds=3, rtol=1e-5)

@@ -110,6 +110,6 @@ def dear_hessians(scale):
         yield first_calls.compared(work, 3) | {"call": "first"}
         with jax.enable_x64(True):
             ours, rival = first_calls.against_l_bfgs_b(make)
-            target = {first_calls.L_BFGS_B: first_calls.DEAR_TARGET}
-            for row in race(work, ours, {first_calls.L_BFGS_B: rival}, target, rtol=1e-6):
+            target = {rivals.L_BFGS_B: first_calls.DEAR_TARGET}
+            for row in race(work, ours, {rivals.L_BFGS_B: rival}, target, rtol=1e-6):
                 yield row | {"call": "repeat"}

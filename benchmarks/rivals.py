@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.optimize
 
 # Below this, one dispatch for each epoch can cost more than sorting random keys inside the jit.
 FEW_ROWS = 4096
+L_BFGS_B = "SciPy L-BFGS-B, jitted gradient"
 
 
 def optax_step(loss, optimizer, value_and_grad=None):
@@ -271,6 +273,11 @@ def _graphed(torch, step, size):
         graph.replay()
 
     return replay
+
+
+def l_bfgs_b(loss, start, data):
+    both = jax.jit(jax.value_and_grad(loss))
+    return lambda: scipy.optimize.minimize(both, start, data, "L-BFGS-B", jac=True).fun
 
 
 def optimistix_fit(residuals):

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import jaxgd
+from benchmarks.rivals import L_BFGS_B
 from benchmarks.timing import OURS
 
 FAR = 2.5  # a rival that is so many times slower is timed only once
-SCIPY = "SciPy L-BFGS-B, jitted gradient"
 # The work, the relative distance allowed between the answers, and the rivals.
 SCRIPTS = {
     "likelihoods": (
@@ -28,7 +28,7 @@ SCRIPTS = {
     "gaussian_process": (
         "Gaussian process, 1,100 points",
         1e-7,
-        {"scipy": SCIPY, "sklearn": "scikit-learn"},
+        {"scipy": L_BFGS_B, "sklearn": "scikit-learn"},
     ),
     "ode": (
         "Three rates of an ODE",
@@ -39,7 +39,7 @@ SCRIPTS = {
     "physics_informed": (
         "Physics-informed network, 921 parameters",
         0.05,
-        {"scipy": SCIPY, "bfgs": "SciPy BFGS, jitted gradient"},
+        {"scipy": L_BFGS_B, "bfgs": "SciPy BFGS, jitted gradient"},
     ),
     # Here and in the regression each way has its own shuffle.
     "recommender": (
