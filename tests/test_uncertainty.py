@@ -603,7 +603,7 @@ def lanczos_spread_once_rounded(fit, near):
         for x, y in zip(np.ravel(fit.x).tolist(), fit.y.tolist())
     ]
     least = np.linalg.lstsq(jax.jacfwd(fit.model)(near, fit.x), exact)[1][0]
-    return (least / 1.4307867721e-25) ** 0.5
+    return (least / fit.sum_of_squares) ** 0.5
 
 
 @pytest.mark.slow
