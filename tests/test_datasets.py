@@ -183,7 +183,7 @@ def test_a_thinned_history_stays_right_when_resumed(monkeypatch):
     assert_allclose(resumed.loss, whole.loss[resumed.epoch], rtol=1e-4)
 
 
-def test_ctrl_c_hands_back_the_runs_so_far(monkeypatch, request):
+def test_ctrl_c_hands_back_the_runs_so_far(monkeypatch, ctrl_c):
     work, answered = on_host.GroupsOnHost.work, threading.Event()
 
     def interrupting(self, runs, **more):
@@ -193,8 +193,6 @@ def test_ctrl_c_hands_back_the_runs_so_far(monkeypatch, request):
         work(self, runs, **more)
 
     monkeypatch.setattr(on_host.GroupsOnHost, "work", interrupting)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with pytest.raises(KeyboardInterrupt) as caught:
         sweep(squared, START, datasets=(X, Y), group_size=1)
     answered.set()

@@ -50,17 +50,13 @@ def test_the_bar_shows_only_when_wanted(capsys):
     assert "100%" in capsys.readouterr().err
 
 
-def test_ctrl_c_raises_with_a_result_that_resumes():
+def test_ctrl_c_raises_with_a_result_that_resumes(ctrl_c):
     options = {"batch_size": 7, "learning_rate": 0.01, "stop": None}
     fit(epochs=1, **options)
     timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt) as interrupt:
-            begun = jaxgd.Callback(lambda run: run.step == 2**10 and timer.start(), steps=2**10)
-            fit(epochs=10**9, callbacks=[begun], **options)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt) as interrupt:
+        begun = jaxgd.Callback(lambda run: run.step == 2**10 and timer.start(), steps=2**10)
+        fit(epochs=10**9, callbacks=[begun], **options)
     partial = interrupt.value.result
     assert partial.steps >= 2**10
     assert_same_run(
