@@ -41,7 +41,9 @@ def run_derivative(
     everything = range(len(jaxpr.invars))
     eqns = list(primitives.equations(jaxpr))
     reverse_only = any(map(primitives.is_custom_vjp, eqns))
-    if is_nested and reverse_only and any(map(primitives.is_while, eqns)):
+    has_while = any(map(primitives.is_while, eqns))
+    has_second = not reverse_only and not any(map(primitives.is_callback, eqns))
+    if is_nested and reverse_only and has_while:
         return None  # a solver's backward loop cannot be reversed, and finding that out is slow
     if kind is Derivative.JVP:
         derivative = _vjp(call, everything) if is_nested else _jvp(call, first)
@@ -51,11 +53,15 @@ def run_derivative(
         if is_nested:
             second, whole = _vjp(gradient, everything), _vjp(call, everything, outputs)
             derivative = lambda *inputs: [*second(*inputs), *whole(*inputs)]
-        elif not reverse_only and not any(map(primitives.is_callback, eqns)):
+        elif has_second:
             derivative = _jvp(gradient, first)
     # Strongly typed, as a run's values are, so that it finds this work in JAX's caches.
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in _avals(jaxpr.invars)]
-    return _traced(derivative, shapes)
+    traced = _traced(derivative, shapes)
+    if traced is None and has_while and not is_nested:  # the run then goes forwards too
+        forwards = _jvp(call, first)
+        return _traced(_jvp(forwards, first) if has_second else forwards, shapes)
+    return traced
 
 
 def inner_derivative(jaxpr: Jaxpr) -> ClosedJaxpr | None:
