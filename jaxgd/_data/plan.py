@@ -47,7 +47,8 @@ def chunking(rows: int, cost: RowCost, platform: str) -> Chunking:
         return Chunking(max(fewest, 1024 * MB // per_row))
     # The gradient reads its rows twice. If that is what it waits for, make the second a cache hit.
     bound_by_reading = cost.flops <= 4 * cost.data_bytes
-    large = rows * max(cost.data_bytes, 64) >= 64 * MB  # narrow rows' intermediates count too
+    # Narrow rows' intermediates count too. Below this size, the longer compile is seldom repaid.
+    large = rows * max(cost.data_bytes, 64) >= 128 * MB
     if bound_by_reading and large and cost.data_bytes <= 8 * KB and cost.parameters <= 8192:
         return Chunking(max(8, 256 * KB // cost.data_bytes // 8 * 8), together=16)
     # Cutting copies each chunk, which is a loss if little is computed from it.
