@@ -150,7 +150,7 @@ def to_the_optimum(scale):
     evaluate = lambda v, **options: by_hand.logistic(np, {"w": v[1:], "b": v[0]}, x, y, **options)
     of_model = lambda model: evaluate(np.r_[model.intercept_, model.coef_[0]], value_only=True)
     newton = lambda: of_model(
-        LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-7).fit(x, y)
+        LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-7).fit(x, y)
     )
     goal, iterations = newton() + 1e-6, []
 
@@ -178,7 +178,7 @@ def to_the_optimum(scale):
     against = {
         "SciPy L-BFGS-B, by hand": by_scipy,
         "scikit-learn lbfgs": lambda: of_model(
-            LogisticRegression(C=np.inf, tol=0, max_iter=iterations[0]).fit(x, y)
+            LogisticRegression(alpha=0, tol=0, max_iter=iterations[0]).fit(x, y)
         ),
         "scikit-learn newton-cholesky": newton,
     }

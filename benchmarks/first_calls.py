@@ -161,7 +161,7 @@ def classifier(rows, features):
         z = x[:10_000] @ model.fit(x, y).coef_[0] + model.intercept_
         return np.mean(np.logaddexp(0, z) - y[:10_000] * z)
 
-    rival = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    rival = LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-8)
     return partial(fitted, GDClassifier()), partial(fitted, rival)
 
 

@@ -41,7 +41,7 @@ def test_the_tutorial_classification_with_text_labels(tutorial):
     labels = np.where(y, "in", "away")
     model, expected = (
         GDClassifier().fit(x, labels),
-        LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(x, labels),
+        LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-12).fit(x, labels),
     )
     assert_allclose(model.coef_, expected.coef_, rtol=1e-7)
     assert_array_equal(model.predict(x), expected.predict(x))
