@@ -10,7 +10,12 @@ from numpy.testing import assert_allclose
 import jaxgd
 from benchmarks.problems import known_kinds
 from jaxgd import Constraints, Extras, Status, minimize
+from jaxgd._api.call import Call
+from jaxgd._api.prepare import prepare
 from jaxgd._data import plan
+from jaxgd._objective.landscape import Landscape
+from jaxgd._verdict import plateaus
+from jaxgd._verdict.line_probes import Site
 from tests.common import DATA, START, q, squared
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
@@ -195,6 +200,34 @@ def test_a_parameter_on_a_plateau_is_named():
     loss = lambda p: q(p["a"]) + q(p["b"][0]) + jax.nn.relu(p["b"][1] - 1) ** 2 + 1
     result = minimize(loss, {"a": 0.0, "b": np.array([0, -0.5])})
     assert result.status == Status.STALLED and "flat in params['b'][1]" in result.message
+
+
+def test_a_coefficient_near_zero_is_not_sought_on_a_tail(monkeypatch):
+    passes, evaluate = [], Landscape.outputs_and_gradient
+    monkeypatch.setattr(
+        Landscape, "outputs_and_gradient", lambda *a: passes.append(0) or evaluate(*a)
+    )
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    noise = np.linalg.svd(x)[0][:, 3] * 200**0.5  # which no column explains
+    result = minimize(squared, np.zeros(3), (x, x @ [1, 1e-4, -2] + noise))
+    assert result.converged and len(passes) < plateaus._SAMPLES
+    assert_allclose(result.params, [1, 1e-4, -2], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        (lambda u: (u - 1) ** 2, True),
+        (lambda u: jnp.exp(-u), False),
+        (lambda u: -jnp.exp(-((u - 9) ** 2)), False),
+        (lambda u: jax.nn.relu(abs(u - 1) - 4) ** 2, False),
+    ],
+)
+def test_a_tail_or_a_dead_zone_is_no_parabola(term, expected):
+    x, loss = np.ones(2, "f4"), lambda p: q(p[0]) + term(p[1])
+    landscape = prepare(Call(loss, x, None)).landscape()
+    site = Site(x, loss(x), np.ones(2, bool), extent=x, margin=0, noise_margin=0)
+    assert plateaus.is_quadratic(landscape, site, np.array([False, True])) == expected
 
 
 def test_a_peak_far_from_the_data_is_not_a_fit():

@@ -215,6 +215,9 @@ def _look_around(
     lines = while_loop(lambda carry: carry[0] < 2, follow, (xp.int32(0), unseen))[1]
     # A curvature too slight to show over the parameter's whole extent may be that of a far tail.
     faint = site.free & ~flat & ((site.extent / view.model.scale) ** 2 <= site.margin)
+    # A short cut for the host, which spares a regression dozens of passes over its data.
+    if xp is np and faint.any() and not flat.any():
+        faint &= ~plateaus.is_quadratic(landscape, site, faint)
     suspects = select(dormant.any(), dormant, faint)
     far = plateaus.scatter(landscape, site, start, suspects)
     found_lower = lines.lowest_value < site.value

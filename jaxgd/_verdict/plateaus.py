@@ -16,6 +16,8 @@ from jaxgd._verdict.tolerances import CLEAR_RISE
 _NEARBY = 2**-10  # extents
 _SAMPLES = 64
 _GROWTH = 4  # of a move, from one try to the next; lines reach twice as far past its end
+_FARTHEST = 16  # extents, for a sample
+_BEND = 1 / 4  # relative change of a curvature that counts as none; on a tail it is many times
 
 
 class Scatter(NamedTuple):
@@ -87,6 +89,22 @@ def _measured_extent(landscape: Landscape, site: Site, among: Array) -> tuple[Ar
     size = xp.where(x == 0, size, xp.maximum(size, site.extent))
     felt = among & ~unfelt
     return xp.where(felt, size, site.extent), felt
+
+
+def is_quadratic(landscape: Landscape, site: Site, moving: Array) -> Scalar:
+    """Whether the `moving` parameters keep one curvature as far out as `scatter` would look.
+
+    Then they are on no tail, but merely small, as the coefficient of a useless column is.
+    """
+    xp, x = landscape.xp, site.x
+    move = xp.where(moving, site.extent * random_signs(0, x), 0)
+    places = xp.asarray([[-_FARTHEST], [-1], [1], [_FARTHEST]], x.dtype)
+    points = x + places * move
+    if not all((landscape.feasible(point) == point).all() for point in points):
+        return xp.bool_(False)
+    below, near, above = xp.diff(landscape.gradients(points), axis=0) / xp.diff(places, axis=0)
+    is_even = xp.maximum(abs(below - near), abs(above - near)) < _BEND * abs(near)
+    return (is_even | ~moving).all()
 
 
 def scatter(landscape: Landscape, site: Site, start: Array, moving: Array) -> Scatter:
