@@ -16,6 +16,7 @@ from jaxgd._data.rows import Rows
 from jaxgd._loss_forms import half_mean_square
 from jaxgd._objective.jacobians import gradient_of
 from jaxgd._staging.analysis import Profile, profile
+from jaxgd._staging.cholesky import with_blocked_cholesky
 from jaxgd._staging.cpu_rewrites import rewritten_for_cpu
 from jaxgd._staging.traced import Traced
 from jaxgd._trees import Leaves, Tree, pytree, static, total
@@ -84,6 +85,11 @@ class Objective:
         return any(found.has_while for found in self._profiles)
 
     @property
+    def is_forward_only(self) -> bool:
+        """Whether a gradient is likely to take a pass for each parameter."""
+        return any(found.has_bare_while for found in self._profiles) and not self.has_custom_vjp
+
+    @property
     def has_matrix_product(self) -> bool:
         return any(found.has_matrix_product for found in self._profiles)
 
@@ -144,6 +150,8 @@ class Objective:
         self, call: Callable[..., Tree], batch: Leaves, context: Context, more: Tree
     ) -> tuple[Outputs, Tree, Tree]:
         data = batch[:-1] if self.weighted else batch
+        if self.platform == "cpu" and any(found.has_large_cholesky for found in self._profiles):
+            call = _by_panels(call)
         if self.per_example:
             key = None if context.key is None else jax.random.split(context.key, _count(batch))
             one_row = functools.partial(call, self.losses[ONE_ROW])
@@ -168,6 +176,10 @@ class Objective:
 
 def _at(params: Leaves) -> Callable[..., Tree]:
     return lambda traced, data, context, _: (traced(params, data, context), None, None)
+
+
+def _by_panels(call: Callable[..., Tree]) -> Callable[..., Tree]:
+    return lambda *args: with_blocked_cholesky(lambda: call(*args))
 
 
 def _count(batch: Leaves) -> int:

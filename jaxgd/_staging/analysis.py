@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxgd._staging import primitives
+from jaxgd._staging.cholesky import is_large_cholesky
 from jaxgd._staging.cpu_rewrites import is_rewritten
 from jaxgd._staging.primitives import shape
 from jaxgd._staging.traced import Program
@@ -20,9 +21,11 @@ class Profile(NamedTuple):
     has_callback: bool  # code outside XLA, which can raise in the middle of a program
     has_custom_vjp: bool  # a rule for reverse mode only
     has_while: bool  # a loop of unknown length
+    has_bare_while: bool  # one that reverse mode would have to go through
     has_stop_gradient: bool
     has_matrix_product: bool  # or a convolution, factorisation or loop
     has_slow_cpu_kernel: bool
+    has_large_cholesky: bool
 
 
 @functools.lru_cache(128)
@@ -35,9 +38,11 @@ def profile(program: Program) -> Profile:
         has_callback=any(map(primitives.is_callback, eqns)),
         has_custom_vjp=any(map(primitives.is_custom_vjp, eqns)),
         has_while=any(map(primitives.is_while, eqns)),
+        has_bare_while=primitives.has_bare_while(program.jaxpr),
         has_stop_gradient=any(map(primitives.is_stop_gradient, eqns)),
         has_matrix_product=any(map(_shares_work, eqns)),
         has_slow_cpu_kernel=any(map(is_rewritten, eqns)),
+        has_large_cholesky=any(map(is_large_cholesky, eqns)),
     )
 
 

@@ -27,20 +27,13 @@ def is_rewritten(eqn: JaxprEqn) -> bool:
 
 
 def rewritten_for_cpu[T](compute: Callable[[], T]) -> T:
-    closed, outputs = jax.make_jaxpr(compute, return_shape=True)()
-    leaves = map(jax.numpy.asarray, primitives.evaluate(closed.jaxpr, closed.consts, _rewritten))
-    return jax.tree.unflatten(jax.tree.structure(outputs), leaves)
+    return primitives.rewritten(compute, is_rewritten, _rewritten)
 
 
 def _rewritten(eqn: JaxprEqn, operands: Leaves) -> Leaves | None:
     if primitives.is_convolution(eqn):
         return [_channels_last(eqn, *operands)]
-    if is_rewritten(eqn) and eqn.primitive.name == "gather":
-        return [_after_prefetch(eqn, *operands)]
-    body = primitives.jit_body(eqn)
-    if body is not None and any(map(is_rewritten, primitives.equations(body.jaxpr))):
-        return primitives.evaluate(body.jaxpr, [*body.consts, *operands], _rewritten)
-    return None
+    return [_after_prefetch(eqn, *operands)] if eqn.primitive.name == "gather" else None
 
 
 def _after_prefetch(eqn: JaxprEqn, table: Any, indices: Any) -> jax.Array:

@@ -145,6 +145,24 @@ def evaluate(
     return list(map(read, jaxpr.outvars))
 
 
+def rewritten[T](
+    compute: Callable[[], T],
+    applies: Callable[[JaxprEqn], bool],
+    rule: Callable[[JaxprEqn, list[Any]], Sequence[Any] | None],
+) -> T:
+    """`compute()`, with `rule` tried on each equation that it `applies` to, inside `jit` too."""
+
+    def special(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
+        body = jit_body(eqn)
+        if body is not None and any(map(applies, equations(body.jaxpr))):
+            return evaluate(body.jaxpr, [*body.consts, *operands], special)
+        return rule(eqn, operands) if applies(eqn) else None
+
+    closed, outputs = jax.make_jaxpr(compute, return_shape=True)()
+    leaves = map(jnp.asarray, evaluate(closed.jaxpr, closed.consts, special))
+    return jax.tree.unflatten(jax.tree.structure(outputs), leaves)
+
+
 def is_explicitly_sharded(jaxpr: Jaxpr) -> bool:
     avals = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
     return any(any(aval.sharding.spec) for aval in avals if hasattr(aval, "sharding"))
@@ -162,8 +180,19 @@ def is_while(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "while"
 
 
+def has_bare_while(jaxpr: Jaxpr) -> bool:
+    """Whether it has a loop of unknown length with no derivative rule around it."""
+    ruled = {*JVP_RULES, *OTHER_RULES, "custom_linear_solve"}
+    bare = (eqn for eqn in jaxpr.eqns if operation(eqn)[0] not in ruled)
+    return any(is_while(eqn) or any(map(has_bare_while, inner_jaxprs(eqn))) for eqn in bare)
+
+
 def is_convolution(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "conv_general_dilated"
+
+
+def is_cholesky(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "cholesky"
 
 
 def rows_read(eqn: JaxprEqn) -> int:
