@@ -104,6 +104,23 @@ def test_the_products_are_those_of_the_weighted_jacobian(exp, mark):
     np.testing.assert_allclose(linear.hessian_times(START, vectors[0]), matrix @ vectors[0], 1e-9)
 
 
+def test_a_forward_only_model_is_compiled_once_for_its_whole_fit(compiles):
+    loss = jaxgd.least_squares(lambda *args: 3 * decay_by(exp_forwards)(*args))
+    result = jaxgd.minimize(loss, START, (T, Y))
+    assert result.converged
+    np.testing.assert_allclose(result.params, by_scipy(), rtol=1e-7)
+    assert compiles.count("jit(linearisation)") == 1
+    assert not {"jit(gradient)", "jit(gauss_newton_products)"} & set(compiles)
+
+
+@pytest.mark.parametrize("exp", [jnp.exp, exp_forwards])
+def test_residuals_elsewhere_are_pulled_back_by_the_jacobian_here(exp):
+    loss, there = jaxgd.least_squares(decay_by(exp)), START + 0.1
+    linear = GaussNewtonLandscape.of(prepare(Call(loss, START, (T, Y))).landscape())
+    expected = np.asarray(decay(there, T, Y)) @ decay_jacobian(START) / len(T)
+    np.testing.assert_allclose(linear.pulled_back(START, there), expected, rtol=1e-9)
+
+
 def test_a_solver_that_cannot_be_transposed_is_fitted_by_its_rows():
     loss = jaxgd.least_squares(decay_by(exp_in_a_loop))
     result = jaxgd.minimize(loss, START, (T, Y), optimizer="gauss-newton")

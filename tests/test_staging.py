@@ -88,6 +88,12 @@ def in_diffrax(f):
     return lambda k: dx.diffeqsolve(term(), dx.Euler(), 0, 1, 0.5, 1.0, k).ys[0]
 
 
+def in_while_loop(f):
+    return lambda x: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, x))[
+        1
+    ]
+
+
 def in_error_if(f):
     eqx = pytest.importorskip("equinox")
     return lambda x: eqx.error_if(f(x), x > 1e6, "too large")
@@ -145,6 +151,7 @@ def in_nested_fit(f):
 SETTINGS = [
     *(in_diffrax, in_error_if, in_filter_jit, in_lineax, in_lineax_jacobian, in_custom_root),
     *(in_linear_solve, in_checkpoint, in_scan, in_vmap, in_activations, in_nested_fit),
+    in_while_loop,
 ]
 RULES = [
     *(jvp_rule, vjp_rule, array_in_rule, rule_of_a_rule, surrogate_relu),
@@ -163,6 +170,11 @@ def assert_the_key_follows(make):
 @pytest.mark.parametrize("rule", RULES)
 def test_a_rule_is_part_of_the_key(rule):
     assert_the_key_follows(rule)
+
+
+@pytest.mark.parametrize("rule", [jvp_rule, rule_of_a_rule])
+def test_a_rule_in_a_loop_with_no_reverse_mode_is_part_of_the_key(rule):
+    assert_the_key_follows(lambda box: in_while_loop(rule(box)))
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -213,7 +225,8 @@ def test_a_repeat_call_compiles_nothing(compiles, make):
     assert compiles
     compiles.clear()
     assert run() == first and not compiles
-    assert_allclose(first, 1.5 - 0.1 * jax.jit(jax.grad(make()))(X), rtol=1e-5)
+    derivative = jax.jacfwd if profile(program(make())).has_bare_while else jax.grad
+    assert_allclose(first, 1.5 - 0.1 * jax.jit(derivative(make()))(X), rtol=1e-5)
 
 
 def fit_under_vmap(f):

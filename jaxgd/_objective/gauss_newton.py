@@ -8,11 +8,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxgd._backend import Array
 from jaxgd._objective import derivatives, jacobians
 from jaxgd._objective.landscape import Landscape
+from jaxgd._objective.linearisation import Linearisation
 from jaxgd._objective.loss import Context, Loss, Objective
 from jaxgd._objective.precision import full_precision
 from jaxgd._staging.cache import bound
@@ -31,6 +33,9 @@ class GaussNewtonLandscape(Landscape):
 
     def pulled_back(self, x: Array, y: Array) -> Array:
         """The gradient that the residuals at `y` would give with the Jacobian at `x`."""
+        if self._is_linearised:
+            residuals = self._linearised(y)[0]
+            return residuals @ self._linearised(x)[1] / len(residuals)
         return self.flatten(self._pullback(self.unflatten(x), self.unflatten(y)))
 
     @functools.cached_property
@@ -38,9 +43,22 @@ class GaussNewtonLandscape(Landscape):
         return derivatives.products_program(_pulled_back, self.loss, self.like, 1)
 
     def hessian_times(self, x: Array, vectors: Array, scale: Array | None = None) -> Array:
+        if self._is_linearised:
+            jacobian = self._linearised(x)[1]
+            return (vectors @ jacobian.T) @ jacobian / len(jacobian)
         rows = self.xp.atleast_2d(vectors)
         products = self._products(self.unflatten(x), self.unflatten(rows))
         return self.flatten(products, rows.shape[:1]).reshape(vectors.shape)
+
+    def _linearised(self, x: Array) -> tuple[Array, Array]:
+        """The residuals and their Jacobian."""
+        found: Linearisation = self._gradient(self.unflatten(x))
+        residuals = np.asarray(found.residuals, self.dtype)
+        return residuals, self.flatten(found.jacobian, residuals.shape)
+
+    def compile_products_ahead(self, count: int) -> None:
+        if not self._is_linearised:
+            super().compile_products_ahead(count)
 
     @functools.cached_property
     def _products(self) -> bound[Leaves]:

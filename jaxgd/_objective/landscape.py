@@ -13,6 +13,7 @@ from jaxgd._backend import Array, Scalar, cond, into, like_xla, map_rows, namesp
 from jaxgd._data.rows import Resident
 from jaxgd._objective import derivatives, differences
 from jaxgd._objective.limits import Limits, Region, region
+from jaxgd._objective.linearisation import is_linearised, linearisation
 from jaxgd._objective.loss import Loss, Outputs
 from jaxgd._objective.precision import full_precision
 from jaxgd._staging.cache import bound
@@ -138,7 +139,7 @@ class Landscape:
 
     def outputs_and_gradient(self, x: Array) -> tuple[Outputs, Array]:
         params = self.unflatten(x)
-        outputs, gradient = self._gradient(params)
+        outputs, gradient = self._gradient(params)[:2]
         value, aux = self._penalised(outputs, params), into(self.xp, outputs.aux)
         return Outputs(value, outputs.state, aux), self.flatten(gradient)
 
@@ -156,7 +157,7 @@ class Landscape:
         xp = self.xp
 
         def by_differences() -> Array:
-            program = derivatives.gradient_program(self._trusted, self.like)
+            program = self._gradient_of(self._trusted)
             gradient = lambda point: self.flatten(program(self.unflatten(point))[1])
             units = xp.zeros_like(x) if scale is None else scale
             times = lambda vector: differences.hessian_times(gradient, x, vector, units, self.eps)
@@ -196,9 +197,19 @@ class Landscape:
         products = derivatives.hessian_products
         return derivatives.products_program(products, self._trusted, self.like, self.size)
 
+    def _gradient_of(self, loss: Loss) -> bound[Any]:
+        """A program whose first two results are the outputs and the gradient."""
+        if self._is_linearised:
+            return bound(linearisation, loss)
+        return derivatives.gradient_program(loss, self.like)
+
     @functools.cached_property
-    def _gradient(self) -> bound[tuple[Outputs, Leaves]]:
-        program = derivatives.gradient_program(self.loss, self.like)
+    def _is_linearised(self) -> bool:
+        return self.xp is np and is_linearised(self.loss, self.like)
+
+    @functools.cached_property
+    def _gradient(self) -> bound[Any]:
+        program = self._gradient_of(self.loss)
         if not program.is_new or self.xp is not np:
             return program
         program.compile_ahead(self.like)
