@@ -31,9 +31,11 @@ def is_linearised(loss: Loss, params: Leaves) -> bool:
         return False
     if jax.tree.leaves(objective.outputs[1:]) or any(map(jnp.iscomplexobj, params)):
         return False
+    if not isinstance(rows, Resident) or rows.mesh is not None:  # the host must hold every row
+        return False
     is_whole = objective.chunking.for_gradients().sizes(rows.count) == {rows.count}
     elements = objective.widest(rows.count) * sum(leaf.size for leaf in params)
-    return isinstance(rows, Resident) and is_whole and elements <= _LARGEST_JACOBIAN
+    return is_whole and elements <= _LARGEST_JACOBIAN
 
 
 def linearisation(loss: Loss, params: Leaves) -> Linearisation:
