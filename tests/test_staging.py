@@ -229,6 +229,23 @@ def test_a_repeat_call_compiles_nothing(compiles, make):
     assert_allclose(first, 1.5 - 0.1 * jax.jit(derivative(make()))(X), rtol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "form, options",
+    [
+        (lambda r: lambda w: jnp.sum(r(w) ** 2), {}),
+        (jaxgd.least_squares, {}),
+        (jaxgd.least_squares, {"constraints": jaxgd.Constraints(equality=jnp.sum)}),
+    ],
+)
+def test_an_untuned_fit_inside_a_loss_has_a_key(form, options):
+    def make(scale):
+        residuals = lambda a: lambda w: jnp.exp(w) - a**scale
+        return lambda a: jaxgd.minimize(form(residuals(a)), np.zeros(2), **options).loss
+
+    assert program(make(2)) == program(make(2)) != program(make(3))
+
+
 def fit_under_vmap(f):
     return jax.vmap(lambda x: jaxgd.minimize(f, x, learning_rate=0.1, epochs=1).params)(np.ones(2))
 

@@ -10,7 +10,7 @@ import hashlib
 import sys
 import types
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -99,6 +99,8 @@ class Reader:
         kind: type = type(value)
         if _is_compared(kind):
             return value
+        if kind is TypeVar:  # which a generic function's closures hold, for their annotations
+            return kind
         if isinstance(value, tuple):
             return kind, *map(self.key, value)
         if kind is Jaxpr or kind is ClosedJaxpr:
