@@ -130,6 +130,7 @@ def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) ->
     host_algebra = bool(for_batch) or plan.does_algebra_on_host(cost.parameters, len(params))
     steps = 0 if method.traits.is_monotone else int(budget.end(batching.steps))
     gathers = placement.platform == "cpu" and not batching.is_full
+    light = Effort.SERIAL if plan.steps_serially(batching.size, step_flops) else Effort.LIGHT
     settings = Settings(
         stochastic=stochastic,
         keyed=extras.key,
@@ -142,7 +143,7 @@ def prepare(call: Call, resumed: Clock | None = None, for_runs: bool = False) ->
         reads_loader=reads_loader,
         loader_placement=placement if reads_loader and placement.mesh is not None else None,
         is_large=bool(method.tables) or plan.is_large(cost.parameters),
-        effort=Effort.LIGHT if gathers and not traced else Effort.USUAL,
+        effort=light if gathers and not traced else Effort.USUAL,
         unroll=plan.unrolling(placement.platform, steps, step_flops),
     )
     prefetched = any(map(is_prefetched, source.dataset.shapes(batching.rows)))

@@ -106,6 +106,11 @@ def compiles_last_step_apart(step_flops: float) -> bool:
     return step_flops <= 2048
 
 
+def steps_serially(batch_size: int, step_flops: float) -> bool:
+    """XLA hands a crowd of ready kernels to another thread, which takes longer than such a step."""
+    return batch_size == 1 and step_flops <= 2**15
+
+
 def is_large(parameters: int) -> bool:
     """Past the cache, where each further copy of the parameters costs time as well as memory."""
     return parameters >= 2**20

@@ -37,6 +37,8 @@ class Effort(enum.Enum):
     NONE = (("xla_backend_optimization_level", 0),)
     # Loops of 33 to 75 elements stay vectorized, where more effort unrolls them into scalar code.
     LIGHT = (("xla_backend_optimization_level", 1),)
+    # The same, with kernels ordered to share buffers, so that few at a time are ready to run.
+    SERIAL = (*LIGHT, ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"))
     # These passes keep a value for reuse, which for long vectors doubles the working memory.
     LEAN = (("xla_disable_hlo_passes", "while-loop-invariant-code-motion,cse"),)
 
