@@ -61,13 +61,12 @@ def main():
         rows = [row for suite in match[3].split() for row in results[match[2]][suite]]
         # First calls here depend on what earlier rows compiled; `first_calls` measures them.
         rows = [{name: row[name] for name in row if " first " not in name} for row in rows]
-        machine = match[2].removeprefix("cpu_").upper()
-        return f"{match[1]}\n\nMachine {machine}:\n\n{markdown(rows)}\n\n<!-- end -->"
+        return f"{match[1]}\n\n{markdown(rows)}\n\n<!-- end -->"
 
     page.write_text(
         re.sub(r"(<!-- (\S+) ([\w ]+) -->).*?<!-- end -->", table, page.read_text(), flags=re.S)
     )
-    chart(results["cpu_a"]["whole_scripts"])
+    chart(results["cpu"]["whole_scripts"])
 
 
 if __name__ == "__main__":
