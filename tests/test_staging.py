@@ -89,9 +89,8 @@ def in_diffrax(f):
 
 
 def in_while_loop(f):
-    return lambda x: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, x))[
-        1
-    ]
+    step = lambda carry: (carry[0] + 1, f(carry[1]))
+    return lambda x: jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
 
 
 def in_error_if(f):
